@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SERIES := $(BIN)/python -m scripts.series
+# Read from the environment, so that the shell never takes a name for a command.
+export CHANGE
+
+.PHONY: dev new save diff discard check test lint example bench
+
+dev: .venv/installed
+	@$(SERIES) lay-out
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: TRL needs Python 3.11 or newer. Pass PYTHON=python3.11 to make.")'
+	$(PYTHON) -m venv .venv
+
+# Laying out comes first: it reports a bad pin or patch in one message, before the long install.
+.venv/installed: requirements-dev.txt upstream.txt setup.py pyproject.toml | $(BIN)/python
+	@$(SERIES) lay-out
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	@touch $@
+
+new save: | $(BIN)/python
+	@$(SERIES) $@ -- "$$CHANGE"
+
+diff discard: | $(BIN)/python
+	@$(SERIES) $@
+
+check: dev
+	@$(SERIES) check
+
+test: check
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $$(git ls-files --cached --others --exclude-standard '*.py' ':!tests')
+
+example: dev
+	$(BIN)/trl grpo --config examples/grpo.yaml $(ARGS)
+
+bench: check
+	$(BIN)/python -m benchmarks.compare $(ARGS)
