@@ -1,0 +1,93 @@
+"""Sends the attention of a packed row, and of nothing else, through a plan.
+
+The packed row's description travels as a keyword argument, and hooks on the attention modules react to it. A context
+manager around the forward pass would not do, because activation checkpointing runs the layers again in the backward
+pass. A call without the keyword goes through the hooks untouched.
+"""
+
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .attention_plans import BlockPlan, VarlenPlan
+from .packing import Sequence
+
+
+_NAME = "trl_packed_attention"
+
+
+def is_supported_implementation(implementation: str) -> bool:
+    return implementation in ("sdpa", "eager") or "flash" in implementation
+
+
+class PackedAttention:
+    """The attention of one packed row, through all of a model's layers."""
+
+    def __init__(self, sequences: list[Sequence]) -> None:
+        self.sequences = sequences
+        self.implementation = ""  # the model's own, kept here while its config names ours
+        self._plans: dict[torch.device, BlockPlan | VarlenPlan] = {}  # `device_map` spreads layers over devices
+
+    def model_kwargs(self, device: torch.device) -> dict[str, Any]:
+        # Given a 4D mask, transformers builds none. This one is empty, so that a layer that used it would fail.
+        return {_NAME: self, "attention_mask": torch.empty(1, 1, 0, 0, device=device)}
+
+    def plan(self, device: torch.device) -> BlockPlan | VarlenPlan:
+        if device not in self._plans:
+            self._plans[device] = (
+                VarlenPlan(self.sequences, device)
+                if "flash" in self.implementation
+                else BlockPlan(self.sequences, device, kernel_is_causal=self.implementation == "sdpa")
+            )
+        return self._plans[device]
+
+
+def _attend(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    packed = kwargs.pop(_NAME)
+    module.config._attn_implementation = packed.implementation  # flash attention finds its kernel by this name
+    kwargs.pop("position_ids", None)  # they describe the packed row, which the kernel never sees
+    if packed.implementation == "eager":
+        kernel = sys.modules[type(module).__module__].eager_attention_forward
+    else:
+        kernel = ALL_ATTENTION_FUNCTIONS[packed.implementation]
+    return packed.plan(query.device).attend(partial(kernel, module), query, key, value, **kwargs), None
+
+
+AttentionInterface.register(_NAME, _attend)
+
+
+def _before_attention(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if _NAME in kwargs:
+        kwargs[_NAME].implementation = module.config._attn_implementation
+        module.config._attn_implementation = _NAME
+
+
+def _after_attention(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    # `_attend` has restored the name, unless the module failed first or never called it.
+    if _NAME in kwargs and module.config._attn_implementation == _NAME:
+        module.config._attn_implementation = kwargs[_NAME].implementation
+        if output is not None:
+            raise RuntimeError(
+                f"`share_prompts` needs attention to go through transformers' `AttentionInterface`, but the forward "
+                f"of {type(module).__name__} has been replaced by one that does not. Set `share_prompts=False`."
+            )
+
+
+def has_attention_hooks(model: nn.Module) -> bool:
+    return any(_before_attention in module._forward_pre_hooks.values() for module in model.modules())
+
+
+def add_attention_hooks(model: nn.Module) -> None:
+    if has_attention_hooks(model):
+        return
+    for module in model.modules():
+        if type(module).__name__.endswith("Attention"):
+            module.register_forward_pre_hook(_before_attention, with_kwargs=True)
+            module.register_forward_hook(_after_attention, with_kwargs=True, always_call=True)
