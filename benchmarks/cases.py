@@ -1,0 +1,80 @@
+"""What the benchmark runs: the workloads, and who is compared on each."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+# Upstream's fastest on the CPU in docs/performance.md, with a batch of 1. Every side uses them.
+SETTINGS = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "activation_checkpointing": False}
+
+
+@dataclass(frozen=True)
+class Workload:
+    file: str
+    typical_words: int
+    completions_per_step: int
+    config: dict[str, Any]
+
+    def prompts(self, data: Path | None) -> list[Any]:
+        """The file's prompts or, without the data, made-up ones of about their length."""
+        if data is not None:
+            with (data / self.file).open(encoding="utf-8") as lines:
+                return [json.loads(line)["prompt"] for line in lines]
+        rng = random.Random(0)
+        words = "the a farmer river market sold found carried three old green apples stones after near and".split()
+        lengths = (round(self.typical_words * rng.uniform(0.6, 1.4)) for _ in range(500))
+        texts = (" ".join(rng.choices(words, k=length)) for length in lengths)
+        return [[{"role": "user", "content": f"Tell a story with these words: {text}"}] for text in texts]
+
+
+LONG = Workload("xquad_en.jsonl", 190, 16, {"num_generations": 8, "max_completion_length": 64})
+SHORT = Workload("gsm8k.jsonl", 55, 16, {"num_generations": 8, "max_completion_length": 128})
+# The least there is to gain: little to share, and no padding.
+LONG_COMPLETIONS = Workload(
+    "gsm8k.jsonl",
+    55,
+    2,
+    {"num_generations": 2, "max_completion_length": 512, "generation_kwargs": {"min_new_tokens": 512}},
+)
+
+
+@dataclass(frozen=True)
+class Side:
+    package: str
+    batch: int
+    forks_head: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.package}{' with our LM head' if self.forks_head else ''}, batch {self.batch}"
+
+
+def upstream(batch: int, forks_head: bool = False) -> Side:
+    return Side("upstream", batch, forks_head)
+
+
+def fork(batch: int) -> Side:
+    return Side("fork", batch)
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    sides: list[Side]  # the first is the baseline
+    trainer: str = "grpo"
+
+
+CASES = {
+    "long": Case(LONG, [upstream(1), fork(1), fork(8)]),
+    "short": Case(SHORT, [upstream(1), fork(1), fork(8)]),
+    "long-batch-8": Case(LONG, [upstream(8), fork(8)]),
+    "short-batch-8": Case(SHORT, [upstream(8), fork(8)]),
+    "long-same-head": Case(LONG, [upstream(8, forks_head=True), fork(8)]),
+    "short-same-head": Case(SHORT, [upstream(8, forks_head=True), fork(8)]),
+    "long-rloo": Case(LONG, [upstream(1), fork(8)], "rloo"),
+    "short-rloo": Case(SHORT, [upstream(1), fork(8)], "rloo"),
+    "two-generations": Case(LONG_COMPLETIONS, [upstream(1), fork(1), fork(2)]),
+    "two-generations-same-head": Case(LONG_COMPLETIONS, [upstream(2, forks_head=True), fork(2)]),
+}

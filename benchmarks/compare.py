@@ -1,0 +1,131 @@
+"""Time training steps of the fork and of plain upstream, taking turns, and print a Markdown table."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from scripts.series.checkout import Checkout
+
+from .cases import CASES, SETTINGS, Case
+
+
+ROOT = Path(__file__).resolve().parents[1]
+DEFAULT_DATA = ROOT.parent / "shared" / "data"
+COLUMNS = ["case", "side", "tokens", "gradient norm", "rollout (s)", "scoring (s)", "update (s)", "peak (GiB)"]
+COLUMNS += ["scoring and update", "whole step", "peak memory"]
+
+Steps = list[dict[str, float]]
+
+
+class TimedRun:
+    """A process of its own, so that its peak memory is its own. It is idle between steps."""
+
+    def __init__(self, stack: ExitStack, package_folder: Path, job: dict[str, Any]) -> None:
+        self.log = stack.enter_context(tempfile.TemporaryFile("w+"))
+        self.process = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("timed_run.py")],
+            env=os.environ | {"PYTHONPATH": str(package_folder)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            text=True,
+        )
+        stack.enter_context(self.process)
+        imported = Path(self.ask(json.dumps(job))["package"])
+        if not imported.is_relative_to(package_folder):
+            sys.exit(f"error: expected to time the trl in {package_folder}, but Python imported {imported}.")
+
+    def ask(self, line: str) -> dict[str, Any]:
+        assert self.process.stdin and self.process.stdout
+        print(line, file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            self.log.seek(0)
+            sys.exit(f"{self.log.read()[-3000:]}\nerror: the training process ended with {self.process.wait()}.")
+        return json.loads(answer)
+
+
+def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) -> list[Steps]:
+    job = {"trainer": case.trainer, "model": options.model, "prompts": case.workload.prompts(options.data)}
+    with ExitStack() as stack:
+        runs = []
+        for side in case.sides:
+            config = SETTINGS | case.workload.config
+            config |= {
+                "per_device_train_batch_size": side.batch,
+                "gradient_accumulation_steps": case.workload.completions_per_step // side.batch,
+                "max_steps": 1 + options.steps,
+            }
+            side_job = job | {"config": config | options.config, "forks_head": side.forks_head}
+            runs.append(TimedRun(stack, packages[side.package], side_job))
+        rounds = [[run.ask("step") for run in runs] for _ in range(1 + options.steps)]
+    return [list(steps) for steps in zip(*rounds[1:], strict=True)]  # the first round warms up
+
+
+def speed_up(baseline: Steps, steps: Steps, phase: str) -> str:
+    total = sum(step[phase] for step in baseline) / sum(step[phase] for step in steps)
+    by_step = [theirs[phase] / ours[phase] for theirs, ours in zip(baseline, steps, strict=True)]
+    return f"{total:.2f}x ({min(by_step):.2f}–{max(by_step):.2f})"
+
+
+def cells(baseline: Steps, steps: Steps) -> list[str]:
+    peak = steps[-1]["peak_memory"]
+    ratios = [speed_up(baseline, steps, "training"), speed_up(baseline, steps, "step")]
+    ratios.append(f"{peak / baseline[-1]['peak_memory']:.0%}")
+    return [
+        f"{sum(step['tokens'] for step in steps):.0f}",
+        *(f"{mean(step[key] for step in steps):.2f}" for key in ("grad_norm", "rollout", "scoring", "update")),
+        f"{peak / 2**30:.1f}",
+        *([""] * len(ratios) if steps is baseline else ratios),
+    ]
+
+
+def print_row(row: list[str]) -> None:
+    print(f"| {' | '.join(row)} |", flush=True)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, "all"], default=["long", "short"])
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--config", type=json.loads, default={}, help="trainer settings for every side, as JSON")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=DEFAULT_DATA if DEFAULT_DATA.is_dir() else None,
+        help="folder with xquad_en.jsonl and gsm8k.jsonl (default: ../shared/data, or made-up prompts without it)",
+    )
+    options = parser.parse_args()
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    if "all" in options.cases:
+        options.cases = list(CASES)
+    for file in {CASES[name].workload.file for name in options.cases}:
+        if options.data is not None and not (options.data / file).is_file():
+            parser.error(f"{options.data} has no {file}")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    print(f"{options.model}, {options.steps} timed steps, prompts from {options.data or 'a generator'}\n")
+    print_row(COLUMNS)
+    print_row(["---"] * len(COLUMNS))
+    with tempfile.TemporaryDirectory() as folder:
+        packages = {"upstream": Path(folder), "fork": ROOT}
+        Checkout(ROOT).upstream.extract(packages["upstream"])
+        for name in options.cases:
+            results = measure(CASES[name], packages, options)
+            for side, steps in zip(CASES[name].sides, results, strict=True):
+                print_row([name, str(side), *cells(results[0], steps)])
+
+
+if __name__ == "__main__":
+    main()
