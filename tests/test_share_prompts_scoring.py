@@ -202,6 +202,10 @@ def test_attention_grows_with_the_number_of_groups_and_not_with_its_square(monke
     assert pairs == [20 * 50 * 50, 60 * 10 * 50]
 
 
+def test_a_vocabulary_of_several_head_tiles_is_exact():
+    assert_exact(prepared(tiny_model(vocab_size=5000)))
+
+
 def test_candidate_sets_follow_their_tokens():
     model = prepared(tiny_model())
     batch, completion_length = padded_batch()

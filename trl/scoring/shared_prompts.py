@@ -15,6 +15,9 @@ from .packing import pack
 
 logger = get_logger(__name__)
 
+# The head's default tiles suit a GPU. On a CPU their temporaries outgrow the cache and are mapped afresh each time.
+_CPU_VOCAB_CHUNK_SIZE = 2048
+
 
 def enable_prompt_sharing(
     args: TrainingArguments,
@@ -91,6 +94,7 @@ def score_with_shared_prompts(
         shift_labels=batch.labels(labels),
         support_ids=None if support_ids is None else batch.labels(support_ids),
         output_router_logits=False,  # a config may ask for them although no loss uses them
+        vocab_chunk_size=_CPU_VOCAB_CHUNK_SIZE if input_ids.is_cpu else None,
         fused_lm_head=True,
     )
     return FusedCausalLMOutput(
