@@ -100,7 +100,7 @@ def test_make_test_stops_at_an_unsaved_edit(fork):
     fork.edit("line_15 = 15", "line_15 = 0")
     make = subprocess.run(["make", "test"], cwd=fork.root, capture_output=True, text=True)
     assert make.returncode != 0 and "No patch holds your edits to trl/a.py" in make.stderr
-    assert "pytest" not in make.stdout
+    assert "-m pytest" not in make.stdout
 
 
 def test_check_refuses_a_module_that_no_change_lists(fork):

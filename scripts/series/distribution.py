@@ -66,5 +66,6 @@ def setup_arguments(checkout: Checkout) -> dict[str, Any]:
             for group in entry_points.sections()
         },
         "packages": ["trl"],
+        "exclude_package_data": {"trl": ["*"]},  # or an sdist would pick up upstream's py.typed
         "cmdclass": {"build_py": BuildSeries, "sdist": SourceOfSeries},
     }
