@@ -2,13 +2,13 @@
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 
-# Upstream's fastest on the CPU in docs/performance.md, with a batch of 1. Every side uses them.
-SETTINGS = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "activation_checkpointing": False}
+# Upstream's fastest on the CPU in docs/performance.md, with a batch of 1.
+FASTEST_SETTINGS = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "activation_checkpointing": False}
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,14 @@ class Case:
     workload: Workload
     sides: list[Side]  # the first is the baseline
     trainer: str = "grpo"
+    settings: dict[str, Any] = field(default_factory=FASTEST_SETTINGS.copy)  # for every side
 
 
 CASES = {
-    "long": Case(LONG, [upstream(1), fork(1), fork(8)]),
-    "short": Case(SHORT, [upstream(1), fork(1), fork(8)]),
-    "long-batch-8": Case(LONG, [upstream(8), fork(8)]),
-    "short-batch-8": Case(SHORT, [upstream(8), fork(8)]),
+    "long": Case(LONG, [upstream(1), fork(1), fork(4), fork(8)]),
+    "short": Case(SHORT, [upstream(1), fork(1), fork(4), fork(8)]),
+    "long-defaults": Case(LONG, [upstream(8), fork(8)], settings={}),
+    "short-defaults": Case(SHORT, [upstream(8), fork(8)], settings={}),
     "long-same-head": Case(LONG, [upstream(8, forks_head=True), fork(8)]),
     "short-same-head": Case(SHORT, [upstream(8, forks_head=True), fork(8)]),
     "long-rloo": Case(LONG, [upstream(1), fork(8)], "rloo"),

@@ -13,7 +13,7 @@ from typing import Any
 
 from scripts.series.checkout import Checkout
 
-from .cases import CASES, SETTINGS, Case
+from .cases import CASES, Case
 
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -56,7 +56,7 @@ def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) 
     with ExitStack() as stack:
         runs = []
         for side in case.sides:
-            config = SETTINGS | case.workload.config
+            config = case.settings | case.workload.config
             config |= {
                 "per_device_train_batch_size": side.batch,
                 "gradient_accumulation_steps": case.workload.completions_per_step // side.batch,
