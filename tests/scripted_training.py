@@ -1,12 +1,7 @@
-"""Short GRPO and RLOO runs on scripted completions, which record what the optimizer and the model were given.
+"""Short GRPO and RLOO runs on scripted completions, which record what the optimizer and the model were given."""
 
-Run as a module, it trains with whichever `trl` is on the path and saves the record.
-"""
-
-import json
 import os
 import random
-import sys
 import tempfile
 from dataclasses import dataclass, field
 
@@ -61,9 +56,9 @@ def make_trainer(kind, model, *, trainer_class=None, script=scripted_completion,
     rng = random.Random(int(os.environ.get("RANK", 0)))
 
     class ScriptedTrainer(trainer_class or base):
-        def _generate_single_turn(self, prompt_ids, *args):
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
             if script is None:
-                return super()._generate_single_turn(prompt_ids, *args)
+                return super()._generate_single_turn(prompt_ids, *args, **kwargs)
             completions = [script(rng) for _ in prompt_ids]
             return (completions, None, None) if kind == "grpo" else completions
 
@@ -102,20 +97,13 @@ def train(kind, model, **settings):
     return trainer, record
 
 
-if __name__ == "__main__":
-    results = []
-    for job in json.loads(sys.argv[2]):
-        trainer, record = train(**job)
-        results.append(
-            {
-                "package": trl.__file__,
-                "engine": type(trainer.model_wrapped).__name__,
-                "weights": trainer.model.state_dict(),
-                "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
-                **vars(record),
-            }
-        )
-    torch.save(results, f"{sys.argv[1]}/rank{os.environ.get('RANK', 0)}.pt")
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
-        os._exit(0)  # gloo sometimes aborts while the interpreter shuts down
+def summary_of_training(**job):
+    """What a run in another process sends back."""
+    trainer, record = train(**job)
+    return {
+        "package": trl.__file__,
+        "engine": type(trainer.model_wrapped).__name__,
+        "weights": trainer.model.state_dict(),
+        "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
+        **vars(record),
+    }

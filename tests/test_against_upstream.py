@@ -1,9 +1,5 @@
 """Seeded runs of the fork, beside the same runs of the pinned wheel."""
 
-import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +7,8 @@ import torch
 
 from scripts.series.checkout import Checkout
 
-from .scripted_training import train
+from .processes import run_elsewhere
+from .scripted_training import summary_of_training, train
 from .tiny_models import DEVICE, relative_error, save_tiny_model
 
 
@@ -23,13 +20,8 @@ def test_sampled_runs_match_upstream_bit_for_bit_with_the_switches_off_and_close
     settings |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "max_steps": 3}
     jobs = [settings | {"kind": kind} for kind in ("grpo", "rloo")]
     Checkout(ROOT).upstream.extract(tmp_path)
-    subprocess.run(
-        [sys.executable, "-m", "tests.scripted_training", tmp_path, json.dumps(jobs)],
-        cwd=tmp_path,  # which comes first on the path, so its `trl` is the one imported
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        check=True,
-    )
-    for job, upstream in zip(jobs, torch.load(tmp_path / "rank0.pt"), strict=True):
+    (results,) = run_elsewhere(summary_of_training, jobs, tmp_path)
+    for job, upstream in zip(jobs, results, strict=True):
         assert Path(upstream["package"]).is_relative_to(tmp_path)
 
         trainer, _ = train(**job, share_prompts=False)

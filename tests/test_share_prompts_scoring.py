@@ -5,11 +5,10 @@ import random
 import pytest
 import torch
 from accelerate import PartialState
-from transformers import modeling_flash_attention_utils
+from transformers import TrainingArguments, modeling_flash_attention_utils
 
-from trl.scoring import attention_plans, score_with_shared_prompts
-from trl.scoring.attention_hook import add_attention_hooks
-from trl.scoring.exactness import EXACT_MODEL_TYPES, model_obstacle
+from trl.scoring import attention_plans, enable_prompt_sharing, score_with_shared_prompts
+from trl.scoring.exactness import EXACT_MODEL_TYPES
 from trl.trainer.utils import add_fused_lm_head
 
 from .tiny_models import DEVICE, PAD, VOCABULARY, flat_gradient, random_words, relative_error, tiny_config, tiny_model
@@ -39,7 +38,7 @@ def padded_batch(groups=GROUPS):
 
 def prepared(model):
     add_fused_lm_head(model, outputs=("log_probs", "entropy"))
-    add_attention_hooks(model)
+    assert enable_prompt_sharing(TrainingArguments(use_cpu=DEVICE == "cpu"), model, None, aux_loss=False)
     return model.to(DEVICE).train()
 
 
@@ -88,7 +87,6 @@ def windowed(model_type):
 def test_every_listed_architecture_is_exact(model_type, window, implementation):
     settings = {"default": {}, "size only": {"sliding_window": WINDOW}, "on": windowed(model_type)}[window]
     model = tiny_model(model_type, implementation, **settings)
-    assert model_obstacle(model) is None
     assert_exact(prepared(model))
 
 
@@ -112,7 +110,6 @@ def test_the_window_of_those_tests_changes_the_scores(model_type):
 )
 def test_rope_scaling_that_ignores_the_length_is_exact(rope):
     model = tiny_model(rope_parameters=rope | {"rope_theta": 100.0})
-    assert model_obstacle(model) is None
     assert_exact(prepared(model))
 
 

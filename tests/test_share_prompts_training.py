@@ -1,11 +1,6 @@
 """Training with `share_prompts`, against the same run without it."""
 
-import json
-import os
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +18,15 @@ from transformers import (
 
 from trl import GRPOTrainer, RLOOTrainer
 
-from .scripted_training import MAX_COMPLETION_LENGTH, make_trainer, prompts, scripted_completion, train
+from .processes import run_elsewhere
+from .scripted_training import (
+    MAX_COMPLETION_LENGTH,
+    make_trainer,
+    prompts,
+    scripted_completion,
+    summary_of_training,
+    train,
+)
 from .tiny_models import (
     DEVICE,
     EOS,
@@ -287,6 +290,34 @@ def test_the_model_saves_reloads_and_generates_as_without_sharing(kind, llama, t
     assert torch.equal(torch.stack(trained), torch.stack(fresh))
 
 
+@both_trainers
+def test_no_hook_is_left_on_attention(kind, llama):
+    extras = {"eval_dataset": prompts()}
+    trainer, record = train(kind, llama, beta=0.1, activation_checkpointing=True, trainer_kwargs=extras)
+    trainer.evaluate()
+    attentions = [layer.self_attn for model in (trainer.model, trainer.ref_model) for layer in model.model.layers]
+    assert record.packed and not any(module._forward_pre_hooks or module._forward_hooks for module in attentions)
+
+
+def test_in_bf16_the_first_pass_repeats_the_old_policys_log_probabilities_exactly(llama):
+    gaps = []
+
+    class Watching(RLOOTrainer):
+        def _prepare_inputs(self, batch):
+            self.old_logps = (inputs := super()._prepare_inputs(batch))["old_logps"]
+            return inputs
+
+        def _get_per_token_logps_and_entropies(self, *args, **kwargs):
+            outputs = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+            if torch.is_grad_enabled():
+                gaps.append(outputs[0].sum(1) - self.old_logps)
+            return outputs
+
+    settings = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "gradient_accumulation_steps": 4}
+    train("rloo", llama, trainer_class=Watching, **settings)
+    assert len(gaps) == 8 and torch.cat(gaps).abs().max() < 1e-5
+
+
 def test_a_second_trainer_can_reuse_the_model(llama):
     first = make_trainer("grpo", llama)
     _, again = train("grpo", first.model)
@@ -300,16 +331,7 @@ def test_two_processes_have_the_same_gradients(llama, tmp_path):
     settings |= {"num_generations": 8, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 6}
     settings |= {"mask_truncated_completions": True}
     jobs = [settings | {"kind": kind, "share_prompts": share} for kind in ("grpo", "rloo") for share in (True, False)]
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    subprocess.run(
-        [sys.executable, *launch, "-m", "tests.scripted_training", tmp_path, json.dumps(jobs)],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        check=True,
-        timeout=240,
-    )
-    for rank in range(2):
-        runs = torch.load(tmp_path / f"rank{rank}.pt")
+    for runs in run_elsewhere(summary_of_training, jobs, tmp_path, processes=2):
         for shared, plain in (runs[:2], runs[2:]):
             assert shared["engine"] == "DistributedDataParallel"
             assert {rows for rows, _ in shared["input_shapes"]} == {1}

@@ -1,16 +1,20 @@
 """Sends the attention of a packed row, and of nothing else, through a plan.
 
-The packed row's description travels as a keyword argument, and hooks on the attention modules react to it. A context
-manager around the forward pass would not do, because activation checkpointing runs the layers again in the backward
-pass. A call without the keyword goes through the hooks untouched.
+The packed row's description travels as a keyword argument, and hooks on the attention modules react to it. They
+outlive the forward pass, because activation checkpointing runs the layers again in the backward pass. A call without
+the keyword goes through them untouched.
 """
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -19,6 +23,7 @@ from .packing import Sequence
 
 
 _NAME = "trl_packed_attention"
+_hooks: WeakKeyDictionary[nn.Module, list[RemovableHandle]] = WeakKeyDictionary()
 
 
 def is_supported_implementation(implementation: str) -> bool:
@@ -80,14 +85,26 @@ def _after_attention(module: Any, args: Any, kwargs: dict[str, Any], output: Any
             )
 
 
-def has_attention_hooks(model: nn.Module) -> bool:
-    return any(_before_attention in module._forward_pre_hooks.values() for module in model.modules())
-
-
-def add_attention_hooks(model: nn.Module) -> None:
-    if has_attention_hooks(model):
+@contextmanager
+def attention_hooks(model: nn.Module) -> Iterator[None]:
+    """Hook `model` for a forward pass. If a backward pass can follow, they stay until `remove_attention_hooks`."""
+    if model in _hooks:
+        yield
         return
+    _hooks[model] = handles = []
     for module in model.modules():
         if type(module).__name__.endswith("Attention"):
-            module.register_forward_pre_hook(_before_attention, with_kwargs=True)
-            module.register_forward_hook(_after_attention, with_kwargs=True, always_call=True)
+            handles.append(module.register_forward_pre_hook(_before_attention, with_kwargs=True))
+            handles.append(module.register_forward_hook(_after_attention, with_kwargs=True, always_call=True))
+    try:
+        yield
+    finally:
+        if not torch.is_grad_enabled():
+            remove_attention_hooks(model)
+
+
+def remove_attention_hooks(model: nn.Module) -> None:
+    """Take the hooks off `model`, which may be wrapped, so that they cost generation nothing."""
+    for hooked in [hooked for hooked in _hooks if hooked in model.modules()]:
+        for handle in _hooks.pop(hooked):
+            handle.remove()

@@ -53,12 +53,6 @@ class PackedBatch:
         return padded.view(rows, length)[:, -self.completion_length :]
 
 
-def prompt_groups(prompt_ids: torch.Tensor, prompt_mask: torch.Tensor) -> torch.Tensor:
-    """A number below the batch size for each row, equal for rows with the same prompt."""
-    prompts = prompt_ids.masked_fill(prompt_mask == 0, -1).cpu()
-    return prompts.unique(dim=0, return_inverse=True)[1].to(prompt_ids.device)
-
-
 def pack(input_ids: torch.Tensor, attention_mask: torch.Tensor, completion_length: int) -> PackedBatch | None:
     """Pack left-padded prompts followed by right-padded completions. Returns `None` for any other batch."""
     rows, length = input_ids.shape
@@ -76,7 +70,7 @@ def pack(input_ids: torch.Tensor, attention_mask: torch.Tensor, completion_lengt
     if (ends == boundary).all():
         ends[0] += 1
     scored_rows = (ends[:, 0] > boundary).nonzero()[:, 0].tolist()
-    groups = prompt_groups(ids[:, :boundary], mask[:, :boundary]).tolist()
+    groups = ids.masked_fill(~mask, -1)[:, :boundary].unique(dim=0, return_inverse=True)[1].tolist()
     stem_owners = {groups[row]: row for row in reversed(scored_rows)}
 
     in_stem = torch.zeros_like(mask)

@@ -1,14 +1,16 @@
 """What a trainer calls to run each prompt through the model once."""
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from accelerate.logging import get_logger
+from accelerate.utils import is_peft_model
 from torch import nn
 from transformers import TrainingArguments
 
 from ..trainer.utils import FusedCausalLMOutput
-from .attention_hook import PackedAttention, add_attention_hooks, has_attention_hooks
+from .attention_hook import PackedAttention, attention_hooks
 from .exactness import model_obstacle, noise_obstacle, run_obstacle
 from .packing import pack
 
@@ -17,6 +19,9 @@ logger = get_logger(__name__)
 
 # The head's default tiles suit a GPU. On a CPU their temporaries outgrow the cache and are mapped afresh each time.
 _CPU_VOCAB_CHUNK_SIZE = 2048
+
+# A subclass may score with a model of its own, such as a teacher, which nothing has checked.
+_checked_models: WeakSet[nn.Module] = WeakSet()
 
 
 def enable_prompt_sharing(
@@ -27,7 +32,7 @@ def enable_prompt_sharing(
     entropy_quantile: float = 1.0,
 ) -> bool:
     """
-    Prepare the models for [`score_with_shared_prompts`] if that is exact for them, and log which path will run.
+    Allow [`score_with_shared_prompts`] for the models if it is exact for them, and log which path will run.
 
     Args:
         args ([`~transformers.TrainingArguments`]):
@@ -44,15 +49,14 @@ def enable_prompt_sharing(
     Returns:
         `bool`: Whether prompts can be shared.
     """
-    models = [model] if ref_model is None else [model, ref_model]
+    models: list[Any] = [model] if ref_model is None else [model, ref_model]
     obstacles = [*map(model_obstacle, models), run_obstacle(args, aux_loss, entropy_quantile), noise_obstacle(model)]
     # Both are warnings because Python shows nothing lower by default, and the paths differ severalfold in speed.
     if obstacle := next(filter(None, obstacles), None):
         logger.warning(f"share_prompts: off, because {obstacle}. Each completion gets its own copy of the prompt.")
         return False
     logger.warning("share_prompts: on, so a prompt goes through the model once for its completions in a batch.")
-    for each in models:
-        add_attention_hooks(each)
+    _checked_models.update(each.get_base_model() if is_peft_model(each) else each for each in models)
     return True
 
 
@@ -61,6 +65,7 @@ def score_with_shared_prompts(
 ) -> FusedCausalLMOutput | None:
     """
     Do what `model(**model_inputs, labels=labels, fused_lm_head=True)` does, on each distinct prompt once.
+    After the backward pass, call [`remove_attention_hooks`].
 
     Args:
         model (`torch.nn.Module`):
@@ -79,7 +84,8 @@ def score_with_shared_prompts(
     input_ids = model_inputs["input_ids"]
     is_plain_text = model_inputs.keys() <= {"input_ids", "attention_mask", "support_ids"}
     batch = pack(input_ids, model_inputs["attention_mask"], completion_length)
-    if batch is None or not is_plain_text or not has_attention_hooks(model):
+    unwrapped = next((module for module in model.modules() if module in _checked_models), None)
+    if batch is None or unwrapped is None or not is_plain_text:
         logger.warning_once(
             "share_prompts: off for batches with an empty prompt, a gap in the attention mask, inputs other than "
             "text, or a model that the trainer did not set up."
@@ -87,16 +93,17 @@ def score_with_shared_prompts(
         return None
 
     support_ids = model_inputs.get("support_ids")
-    outputs = model(
-        input_ids=batch.inputs(input_ids),
-        position_ids=batch.position_ids,
-        **PackedAttention(batch.sequences).model_kwargs(input_ids.device),
-        shift_labels=batch.labels(labels),
-        support_ids=None if support_ids is None else batch.labels(support_ids),
-        output_router_logits=False,  # a config may ask for them although no loss uses them
-        vocab_chunk_size=_CPU_VOCAB_CHUNK_SIZE if input_ids.is_cpu else None,
-        fused_lm_head=True,
-    )
+    with attention_hooks(unwrapped):
+        outputs = model(
+            input_ids=batch.inputs(input_ids),
+            position_ids=batch.position_ids,
+            **PackedAttention(batch.sequences).model_kwargs(input_ids.device),
+            shift_labels=batch.labels(labels),
+            support_ids=None if support_ids is None else batch.labels(support_ids),
+            output_router_logits=False,  # a config may ask for them although no loss uses them
+            vocab_chunk_size=_CPU_VOCAB_CHUNK_SIZE if input_ids.is_cpu else None,
+            fused_lm_head=True,
+        )
     return FusedCausalLMOutput(
         log_probs=batch.unpack(outputs.log_probs),
         entropy=None if outputs.entropy is None else batch.unpack(outputs.entropy),
