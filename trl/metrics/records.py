@@ -19,7 +19,7 @@ def record_completions(window: MetricWindow, lengths: torch.Tensor, is_truncated
 
 
 def record_tool_calls(window: MetricWindow, calls: int, failures: int, rows: int) -> None:
-    completions = len(window.real(range(rows)))
+    completions = window.count_real(rows)
     window.add("tools/call_frequency", "mean", calls / max(completions, 1), completions)
     window.add("tools/failure_frequency", "mean", failures / max(calls, 1), calls)
 
@@ -75,7 +75,7 @@ def record_sampling(
 
 def record_loss_per_row(window: MetricWindow, key: str, loss: torch.Tensor, rows: int) -> None:
     """`loss` is a mean over `rows` rows, to which the repeats contributed 0."""
-    real_rows = len(window.real(range(rows)))
+    real_rows = window.count_real(rows)
     window.add(key, "mean", loss * (rows / max(real_rows, 1)), real_rows)
 
 

@@ -4,6 +4,12 @@ from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderShard, IterableDatasetShard
 
 
+def processes_per_batch(accelerator: Accelerator) -> int:
+    """How many neighbouring processes see the same batch, as tensor parallel ranks do."""
+    parallelism = accelerator.parallelism_config
+    return 1 if parallelism is None else parallelism.tp_size
+
+
 def count_real_rows(accelerator: Accelerator, rows: int, rows_per_example: int = 1, training: bool = False) -> int:
     """
     Count the rows of this process's batch that come before the repeats.
@@ -18,8 +24,7 @@ def count_real_rows(accelerator: Accelerator, rows: int, rows_per_example: int =
         training (`bool`, *optional*, defaults to `False`):
             Whether this is a training batch.
     """
-    parallelism = accelerator.parallelism_config
-    copies = 1 if parallelism is None else parallelism.tp_size
+    copies = processes_per_batch(accelerator)
     processes, process = accelerator.num_processes // copies, accelerator.process_index // copies
     loader = accelerator.gradient_state.active_dataloader
     if processes == 1 or not isinstance(loader, DataLoaderShard) or not loader.end_of_dataloader:

@@ -96,7 +96,7 @@ def record_rollout_metrics(window: MetricWindow, output: Mapping[str, Any], rows
     """Record the numbers under `"metrics"` in what a `rollout_func` returned for `rows` rows."""
     if not isinstance(output.get("metrics"), Mapping):
         return
-    real_rows = len(window.real(range(rows)))
+    real_rows = window.count_real(rows)
     for key, kind, values, counts in _columns(
         output["metrics"], output.get("metric_kinds"), output.get("metric_weights")
     ):
@@ -107,7 +107,7 @@ def record_rollout_metrics(window: MetricWindow, output: Mapping[str, Any], rows
 
 def record_reward_function_metrics(window: MetricWindow, logged: Mapping[str, list[Any]], rows: int) -> None:
     """Record what reward functions passed to `log_metric` for a batch of `rows` rows."""
-    real_rows = len(window.real(range(rows)))
+    real_rows = window.count_real(rows)
     for key, calls in logged.items():
         kind: Kind = window.declarations[key][0] if key in window.declarations else "mean"
         for value in calls:

@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from .repeats import processes_per_batch
 from .statistics import Kind, check_kind, merge, result, summarize
 
 
@@ -44,11 +45,14 @@ class MetricWindow:
         """The rows of the current batch, without the repeats."""
         return rows[: self.real_rows]
 
+    def count_real(self, rows: int) -> int:
+        return rows if self.real_rows is None else min(rows, self.real_rows)
+
     def is_real(self, row: int) -> bool:
         return self.real_rows is None or row < self.real_rows
 
     def zero_repeats(self, rows: torch.Tensor) -> None:
-        rows[len(self.real(rows)) :] = 0
+        rows[self.count_real(len(rows)) :] = 0
 
     def clear(self) -> None:
         self.summaries.clear()
@@ -107,10 +111,8 @@ class MetricWindows(TrainerCallback):
         return {key: value for key, value in metrics.items() if value is not None}
 
     def _join_processes(self, window: MetricWindow) -> dict[str, float | None]:
-        parallelism = self.accelerator.parallelism_config
-        copies = 1 if parallelism is None else parallelism.tp_size  # tensor parallel ranks see the same batch
         pieces = defaultdict(list)
-        for taken in gather_object([window.take()])[::copies]:
+        for taken in gather_object([window.take()])[:: processes_per_batch(self.accelerator)]:
             for key, (kind, source, summary) in taken.items():
                 window.declare(key, kind, source)
                 pieces[key].append(summary)
