@@ -83,9 +83,12 @@ def score_with_shared_prompts(
     """
     input_ids = model_inputs["input_ids"]
     is_plain_text = model_inputs.keys() <= {"input_ids", "attention_mask", "support_ids"}
-    batch = pack(input_ids, model_inputs["attention_mask"], completion_length)
     unwrapped = next((module for module in model.modules() if module in _checked_models), None)
-    if batch is None or unwrapped is None or not is_plain_text:
+    if (
+        unwrapped is None
+        or not is_plain_text
+        or (batch := pack(input_ids, model_inputs["attention_mask"], completion_length)) is None
+    ):
         logger.warning_once(
             "share_prompts: off for batches with an empty prompt, a gap in the attention mask, inputs other than "
             "text, or a model that the trainer did not set up."
