@@ -53,7 +53,18 @@ def first_place(trainer, rows):
 
 
 class ScriptedScores:
-    """Replaces generation and the model's scores."""
+    """Replaces generation and the model's scores. Evaluation gets an old policy too, so that it has clipping to log."""
+
+    is_old_policy = False
+
+    def _generate_and_score_completions(self, inputs):
+        self.is_old_policy = True
+        batch = super()._generate_and_score_completions(inputs)
+        self.is_old_policy = False
+        batch.pop("policy_scores", None)
+        if isinstance(self, trl.GRPOTrainer) and not self.model.training:
+            batch["old_per_token_logps"] = -3 - shifts(batch["completion_ids"])[0]
+        return batch
 
     def _generate_single_turn(self, prompt_ids, *args, **kwargs):
         start = first_place(self, len(prompt_ids))
@@ -64,12 +75,10 @@ class ScriptedScores:
         return completions, sampled, None
 
     def _get_per_token_logps_and_entropies(self, model, input_ids, mask, length, *args, **kwargs):
-        log_probs, entropy, _ = super()._get_per_token_logps_and_entropies(
-            model, input_ids, mask, length, *args, **kwargs
-        )
+        log_probs, _, _ = super()._get_per_token_logps_and_entropies(model, input_ids, mask, length, *args, **kwargs)
         tokens = input_ids[:, -length:]
         old, reference, _ = shifts(tokens)
-        shift = 0 if entropy is not None else reference if model is self.ref_model else old
+        shift = reference if model is self.ref_model else old if self.is_old_policy else 0
         return 0 * log_probs - 3 - shift, tokens / 10, None
 
 
