@@ -53,7 +53,7 @@ def first_place(trainer, rows):
 
 
 class ScriptedScores:
-    """Replaces generation and the model's scores. Evaluation gets an old policy too, so that it has clipping to log."""
+    """Replaces generation and the model's scores. Evaluation gets an old policy too, to have clipping to log."""
 
     is_old_policy = False
 

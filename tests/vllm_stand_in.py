@@ -1,8 +1,8 @@
 """A stand-in for vLLM, behind TRL's real `VLLMGeneration` and, over loopback, its real client.
 
 It samples from its own copy of the model. Its seeding and its refusals follow the source of vLLM 0.35.0
-(`sampling_params.py`, `v1/engine/parallel_sampling.py` and `v1/engine/input_processor.py`). Weights are copied directly,
-since the real transfer needs NCCL.
+(`sampling_params.py`, `v1/engine/parallel_sampling.py` and `v1/engine/input_processor.py`). Weights are copied
+directly, since the real transfer needs NCCL.
 """
 
 import json

@@ -71,7 +71,7 @@ class Evaluation:
             self._batches = None
 
     def seed_next_batch(self) -> None:
-        """Each batch starts afresh, so that two checkpoints get the same draws however long the earlier batches ran."""
+        """Each batch starts afresh, so that two checkpoints get the same draws however long earlier ones ran."""
         if self._batches is not None:
             self.batch_seed = derive_seed(self.batch_seed)
             replica = self.accelerator.process_index // processes_per_batch(self.accelerator)
