@@ -19,7 +19,14 @@ from .tiny_models import EOS, save_tiny_model
 both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
 TRAINERS = {"grpo": GRPOTrainer, "rloo": RLOOTrainer}
 NOT_OVER_SAMPLES = {"loss", "grad_norm", "learning_rate", "epoch", "step", "step_time", "num_tokens"}
-NOT_OVER_SAMPLES |= {"runtime", "samples_per_second", "steps_per_second", "model_preparation_time", "reward_stderr"}
+NOT_OVER_SAMPLES |= {
+    "runtime",
+    "samples_per_second",
+    "steps_per_second",
+    "model_preparation_time",
+    "reward_stderr",
+    "pairs",
+}
 
 
 @pytest.fixture(scope="module")
