@@ -15,23 +15,31 @@ FASTEST_SETTINGS = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "a
 class Workload:
     file: str
     typical_words: int
-    completions_per_step: int
+    rows_per_step: int  # completions, or pairs
     config: dict[str, Any]
 
-    def prompts(self, data: Path | None) -> list[Any]:
-        """The file's prompts or, without the data, made-up ones of about their length."""
+    def rows(self, data: Path | None) -> list[dict[str, Any]]:
+        """The file's rows or, without the data, made-up ones of about their length."""
         if data is not None:
             with (data / self.file).open(encoding="utf-8") as lines:
-                return [json.loads(line)["prompt"] for line in lines]
+                rows = [json.loads(line) for line in lines]
+            return random.Random(0).sample(rows, len(rows))
         rng = random.Random(0)
         words = "the a farmer river market sold found carried three old green apples stones after near and".split()
-        lengths = (round(self.typical_words * rng.uniform(0.6, 1.4)) for _ in range(500))
-        texts = (" ".join(rng.choices(words, k=length)) for length in lengths)
-        return [[{"role": "user", "content": f"Tell a story with these words: {text}"}] for text in texts]
+
+        def turn(role: str, opening: str = "") -> list[dict[str, str]]:
+            length = round(self.typical_words * rng.uniform(0.6, 1.4))
+            return [{"role": role, "content": opening + " ".join(rng.choices(words, k=length))}]
+
+        prompts = [{"prompt": turn("user", "Tell a story with these words: ")} for _ in range(500)]
+        if self is not PAIRS:
+            return prompts
+        return [row | {"chosen": turn("assistant"), "rejected": turn("assistant")} for row in prompts]
 
 
 LONG = Workload("xquad_en.jsonl", 190, 16, {"num_generations": 8, "max_completion_length": 64})
 SHORT = Workload("gsm8k.jsonl", 55, 16, {"num_generations": 8, "max_completion_length": 128})
+PAIRS = Workload("preferences.jsonl", 110, 8, {"max_length": None})
 # The least there is to gain: little to share, and no padding.
 LONG_COMPLETIONS = Workload(
     "gsm8k.jsonl",
@@ -46,17 +54,19 @@ class Side:
     package: str
     batch: int
     forks_head: bool = False
+    config: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return f"{self.package}{' with our LM head' if self.forks_head else ''}, batch {self.batch}"
+        name = f"{self.package}{' with our LM head' if self.forks_head else ''}"
+        return ", ".join([name, f"batch {self.batch}", *(f"`{key}={value}`" for key, value in self.config.items())])
 
 
-def upstream(batch: int, forks_head: bool = False) -> Side:
-    return Side("upstream", batch, forks_head)
+def upstream(batch: int, forks_head: bool = False, **config: Any) -> Side:
+    return Side("upstream", batch, forks_head, config)
 
 
-def fork(batch: int) -> Side:
-    return Side("fork", batch)
+def fork(batch: int, **config: Any) -> Side:
+    return Side("fork", batch, config=config)
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class Case:
     sides: list[Side]  # the first is the baseline
     trainer: str = "grpo"
     settings: dict[str, Any] = field(default_factory=FASTEST_SETTINGS.copy)  # for every side
+    task: str = "train"  # or "evaluate", "prepare", or "train by length", which sorts the pairs
 
 
 CASES = {
@@ -78,4 +89,10 @@ CASES = {
     "short-rloo": Case(SHORT, [upstream(1), fork(8)], "rloo"),
     "two-generations": Case(LONG_COMPLETIONS, [upstream(1), fork(1), fork(2)]),
     "two-generations-same-head": Case(LONG_COMPLETIONS, [upstream(2, forks_head=True), fork(2)]),
+    "pairs": Case(PAIRS, [upstream(1), fork(1), fork(2), fork(4), fork(8)], "reward"),
+    "pairs-by-length": Case(PAIRS, [upstream(1), upstream(2), upstream(8), fork(4)], "reward", task="train by length"),
+    "pairs-defaults": Case(PAIRS, [upstream(8), fork(8)], "reward", settings={}),
+    "pairs-preparation": Case(
+        PAIRS, [upstream(8), upstream(8, dataset_num_proc=2), fork(8)], "reward", task="prepare"
+    ),
 }

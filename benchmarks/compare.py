@@ -1,4 +1,4 @@
-"""Time training steps of the fork and of plain upstream, taking turns, and print a Markdown table."""
+"""Time steps of the fork and of plain upstream, taking turns, and print a Markdown table."""
 
 import argparse
 import json
@@ -18,8 +18,8 @@ from .cases import CASES, Case
 
 ROOT = Path(__file__).resolve().parents[1]
 DEFAULT_DATA = ROOT.parent / "shared" / "data"
-COLUMNS = ["case", "side", "tokens", "gradient norm", "rollout (s)", "scoring (s)", "update (s)", "peak (GiB)"]
-COLUMNS += ["scoring and update", "whole step", "peak memory"]
+COLUMNS = ["case", "side", "tokens", "gradient norm", "rollout (s)", "scoring (s)", "update (s)", "step (s)"]
+COLUMNS += ["peak (GiB)", "scoring and update", "whole step", "peak memory"]
 
 Steps = list[dict[str, float]]
 
@@ -52,19 +52,25 @@ class TimedRun:
 
 
 def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) -> list[Steps]:
-    job = {"trainer": case.trainer, "model": options.model, "prompts": case.workload.prompts(options.data)}
+    turns = 2 if case.task == "prepare" else 1 + options.steps  # one preparation takes up to a minute
+    job = {
+        "trainer": case.trainer,
+        "task": case.task,
+        "model": options.model,
+        "rows": case.workload.rows(options.data),
+    }
     with ExitStack() as stack:
         runs = []
         for side in case.sides:
             config = case.settings | case.workload.config
             config |= {
                 "per_device_train_batch_size": side.batch,
-                "gradient_accumulation_steps": case.workload.completions_per_step // side.batch,
-                "max_steps": 1 + options.steps,
+                "gradient_accumulation_steps": case.workload.rows_per_step // side.batch,
+                "max_steps": turns,
             }
-            side_job = job | {"config": config | options.config, "forks_head": side.forks_head}
+            side_job = job | {"config": config | side.config | options.config, "forks_head": side.forks_head}
             runs.append(TimedRun(stack, packages[side.package], side_job))
-        rounds = [[run.ask("step") for run in runs] for _ in range(1 + options.steps)]
+        rounds = [[run.ask("step") for run in runs] for _ in range(turns)]
     return [list(steps) for steps in zip(*rounds[1:], strict=True)]  # the first round warms up
 
 
@@ -78,9 +84,10 @@ def cells(baseline: Steps, steps: Steps) -> list[str]:
     peak = steps[-1]["peak_memory"]
     ratios = [speed_up(baseline, steps, "training"), speed_up(baseline, steps, "step")]
     ratios.append(f"{peak / baseline[-1]['peak_memory']:.0%}")
+    averaged = ("grad_norm", "rollout", "scoring", "update", "step")
     return [
         f"{sum(step['tokens'] for step in steps):.0f}",
-        *(f"{mean(step[key] for step in steps):.2f}" for key in ("grad_norm", "rollout", "scoring", "update")),
+        *(f"{mean(step[key] for step in steps):.2f}" if key in steps[0] else "" for key in averaged),
         f"{peak / 2**30:.1f}",
         *([""] * len(ratios) if steps is baseline else ratios),
     ]
@@ -100,7 +107,7 @@ def parse_options() -> argparse.Namespace:
         "--data",
         type=Path,
         default=DEFAULT_DATA if DEFAULT_DATA.is_dir() else None,
-        help="folder with xquad_en.jsonl and gsm8k.jsonl (default: ../shared/data, or made-up prompts without it)",
+        help="folder with the workloads' files (default: ../shared/data, or made-up text without it)",
     )
     options = parser.parse_args()
     if options.steps < 1:

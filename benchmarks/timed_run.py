@@ -1,4 +1,4 @@
-"""One side of a comparison: trains with whichever `trl` is on the path, and times each step.
+"""One side of a comparison: runs whichever `trl` is on the path, and times each step.
 
 The first line of input describes the run. Each further line asks for a step, which is answered by a line of JSON.
 """
@@ -15,12 +15,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+import pyarrow.compute as pc
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
 import trl
 import trl.trainer.utils
+
+
+EVALUATION_PROMPTS = 4
+PREPARED_PAIRS = 50_000
 
 
 def clock() -> float:
@@ -35,7 +40,7 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-class StepRecorder(TrainerCallback):
+class StepRecorder:
     def __init__(self, answers: TextIO) -> None:
         self.answers = answers
         self.step: dict[str, float] = defaultdict(float)
@@ -43,23 +48,21 @@ class StepRecorder(TrainerCallback):
     def answer(self, **fields: Any) -> None:
         print(json.dumps(fields), file=self.answers, flush=True)
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+    def ready(self) -> None:
         self.answer(package=trl.__file__)
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+    def begin(self) -> None:
         if not sys.stdin.readline():
             sys.exit()
         self.step.clear()
         self.started = clock()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def end(self) -> None:
         self.step["step"] = clock() - self.started
-        self.step["training"] = self.step["step"] - self.step["rollout"]
-        self.step["update"] = self.step["training"] - self.step["scoring"]
+        self.step["training"] = self.step["step"] - self.step.get("rollout", 0)
 
-    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:  # type: ignore[override]
-        if "grad_norm" in logs:
-            self.answer(**self.step, grad_norm=logs["grad_norm"], peak_memory=peak_memory())
+    def report(self, **fields: Any) -> None:
+        self.answer(**self.step, **fields, peak_memory=peak_memory())
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -73,22 +76,35 @@ class StepRecorder(TrainerCallback):
         return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
 
 
+class TrainingSteps(TrainerCallback):
+    def __init__(self, recorder: StepRecorder) -> None:
+        self.recorder = recorder
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.recorder.ready()
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.recorder.begin()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.recorder.end()
+
+    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:  # type: ignore[override]
+        if "grad_norm" in logs:
+            step = self.recorder.step
+            self.recorder.report(grad_norm=logs["grad_norm"], update=step["training"] - step["scoring"])
+
+
 def give_upstream_the_forks_head() -> None:
     """Score completion tokens only, as upstream does on a GPU, and in the fork's CPU tiles."""
     vars(trl.trainer.utils).update(_use_triton=lambda device: True, _CHUNKED_LOGPROB_CHUNK_SIZE=2048)
 
 
-def run(
-    recorder: StepRecorder, trainer: str, model: str, prompts: list[Any], config: dict[str, Any], forks_head: bool
-) -> None:
-    trainer_class, config_class = {
-        "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
-        "rloo": (trl.RLOOTrainer, trl.RLOOConfig),
-    }[trainer]
-    if forks_head and not torch.cuda.is_available():
-        give_upstream_the_forks_head()
+def timed_trainer_class(recorder: StepRecorder, trainer_class: Any) -> Any:
+    class TimedPolicyTrainer(trainer_class):
+        def __init__(self, **kwargs: Any) -> None:
+            super().__init__(reward_funcs=recorder.reward, **kwargs)
 
-    class TimedTrainer(trainer_class):  # type: ignore[valid-type, misc]
         def _generate(self, *args: Any, **kwargs: Any) -> Any:
             with recorder.phase("rollout"):
                 return super()._generate(*args, **kwargs)
@@ -97,24 +113,85 @@ def run(
             with recorder.phase("scoring"):
                 return super()._get_per_token_logps_and_entropies(*args, **kwargs)
 
+    class TimedRewardTrainer(trainer_class):
+        def compute_loss(self, model: Any, inputs: Any, **kwargs: Any) -> Any:
+            recorder.step["tokens"] += int(inputs["attention_mask"].sum())
+            with recorder.phase("scoring"):
+                return super().compute_loss(model, inputs, **kwargs)
+
+    return TimedRewardTrainer if trainer_class is trl.RewardTrainer else TimedPolicyTrainer
+
+
+def sorted_by_length(trainer: Any) -> Dataset:
+    """The pairs of the timed steps in order of length, which is the best that length grouping can do."""
+    args, pairs = trainer.args, trainer.train_dataset
+    step = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    lengths = [max(len(pair["chosen_ids"]), len(pair["rejected_ids"])) for pair in pairs]
+    return pairs.select([*range(step), *sorted(range(step, step * args.max_steps), key=lengths.__getitem__)])
+
+
+def time_evaluations(recorder: StepRecorder, trainer: Any) -> None:
+    recorder.ready()
+    for turn in range(trainer.args.max_steps):
+        prompts = trainer.train_dataset.select(range(turn * EVALUATION_PROMPTS, (turn + 1) * EVALUATION_PROMPTS))
+        recorder.begin()
+        trainer.evaluate(prompts)
+        recorder.end()
+        recorder.report()
+
+
+def time_preparation(recorder: StepRecorder, trainer: Any, rows: list[dict[str, Any]]) -> None:
+    recorder.ready()
+    for count in (len(rows), PREPARED_PAIRS):
+        pairs = Dataset.from_list([rows[index % len(rows)] for index in range(count)])
+        recorder.begin()
+        pairs = trainer._prepare_dataset(pairs, trainer.processing_class, trainer.args, "train")
+        recorder.end()
+        tables = pairs.with_format("arrow").iter(1000)
+        tokens = sum(len(pc.list_flatten(table[side])) for table in tables for side in ("chosen_ids", "rejected_ids"))
+        recorder.report(tokens=tokens)
+
+
+def run(
+    recorder: StepRecorder,
+    trainer: str,
+    task: str,
+    model: str,
+    rows: list[dict[str, Any]],
+    config: dict[str, Any],
+    forks_head: bool,
+) -> None:
+    trainer_class, config_class, in_order = {
+        "grpo": (trl.GRPOTrainer, trl.GRPOConfig, {"shuffle_dataset": False}),
+        "rloo": (trl.RLOOTrainer, trl.RLOOConfig, {"shuffle_dataset": False}),
+        "reward": (trl.RewardTrainer, trl.RewardConfig, {"train_sampling_strategy": "sequential"}),
+    }[trainer]
+    if forks_head and not torch.cuda.is_available():
+        give_upstream_the_forks_head()
+
     with tempfile.TemporaryDirectory() as output_dir:
         args = config_class(
             output_dir=output_dir,
             use_cpu=not torch.cuda.is_available(),
-            # The optimizer does all its work but the weights stay put, so both sides sample the same tokens.
+            # The optimizer does all its work but the weights stay put, so every side has the same model throughout.
             learning_rate=0.0,
             logging_steps=1,
             save_strategy="no",
             report_to="none",
+            **in_order,
             **config,
         )
-        TimedTrainer(
-            model=model,
-            args=args,
-            reward_funcs=recorder.reward,
-            train_dataset=Dataset.from_dict({"prompt": prompts}),
-            callbacks=[recorder],
-        ).train()
+        timed = timed_trainer_class(recorder, trainer_class)(
+            model=model, args=args, train_dataset=Dataset.from_list(rows), callbacks=[TrainingSteps(recorder)]
+        )
+        if task == "evaluate":
+            time_evaluations(recorder, timed)
+        elif task == "prepare":
+            time_preparation(recorder, timed, rows)
+        else:
+            if task == "train by length":
+                timed.train_dataset = sorted_by_length(timed)
+            timed.train()
 
 
 if __name__ == "__main__":

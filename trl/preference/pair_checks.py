@@ -15,7 +15,7 @@ def check_columns(columns: list[str], is_tokenized: bool, dataset_name: str) -> 
         if similar := [column for column in columns if column.strip().casefold() == name]:
             raise ValueError(
                 f"The {dataset_name} dataset has a column {similar[0]!r}, but none named {name!r}. Rename it, for "
-                f"example with `dataset.rename_column({similar[0]!r}, {name!r})`, or remove it if it is something else."
+                f"example with `dataset.rename_column({similar[0]!r}, {name!r})`, or remove it if it is unrelated."
             )
         if name in SIDES:
             raise ValueError(

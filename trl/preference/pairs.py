@@ -116,8 +116,8 @@ class _LengthLimit:
         if self.reported < self.dropped:
             self.reported = self.dropped
             logger.warning(
-                f"The {self.dataset_name} dataset loses {self.dropped} of {which} {self.total} pairs, which are longer "
-                f"than `max_length={self.max_length}`. {self._advice()}"
+                f"The {self.dataset_name} dataset loses {self.dropped} of {which} {self.total} pairs, which are "
+                f"longer than `max_length={self.max_length}`. {self._advice()}"
             )
 
     def refuse(self) -> None:

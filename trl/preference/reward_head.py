@@ -65,7 +65,7 @@ def save_head_with_adapter(model: Any, state_dict: dict[str, torch.Tensor] | Non
         return
     in_backbone = {id(parameter) for parameter in backbone.parameters()}
     weights = state_dict or model.state_dict()
-    # PEFT loads any plain key of the file into the model. It saves what it trains, and never reads the original of that.
+    # PEFT loads any plain key of the file. It saves a module that it trains, and never reads that one's original.
     head = {
         key: weights[key]
         for key, parameter in model.named_parameters()

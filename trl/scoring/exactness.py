@@ -68,6 +68,8 @@ def run_obstacle(args: TrainingArguments, aux_loss: bool, entropy_quantile: floa
         return "the model is compiled for each input shape, and packed rows have ever new lengths"
     if args.parallelism_config is not None and args.parallelism_config.tp_enabled:
         return "it does not support tensor parallelism"
+    if args.parallelism_config is not None and args.parallelism_config.non_data_parallel_size > 1:
+        return "context and sequence parallelism cut the padded batch into pieces"
     return None
 
 

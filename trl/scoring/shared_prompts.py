@@ -30,6 +30,7 @@ def enable_prompt_sharing(
     ref_model: nn.Module | None,
     aux_loss: bool,
     entropy_quantile: float = 1.0,
+    head_obstacle: str | None = None,
 ) -> bool:
     """
     Allow [`score_with_shared_prompts`] for the models if it is exact for them, and log which path will run.
@@ -45,6 +46,8 @@ def enable_prompt_sharing(
             Whether the loss has a mixture-of-experts load-balancing term.
         entropy_quantile (`float`, *optional*, defaults to `1.0`):
             Share of the tokens, by highest entropy, that the loss keeps.
+        head_obstacle (`str`, *optional*):
+            Why the model's head cannot score a packed row, if it cannot.
 
     Returns:
         `bool`: Whether prompts can be shared.
@@ -52,12 +55,17 @@ def enable_prompt_sharing(
     models: list[Any] = [model] if ref_model is None else [model, ref_model]
     obstacles = [*map(model_obstacle, models), run_obstacle(args, aux_loss, entropy_quantile), noise_obstacle(model)]
     # Both are warnings because Python shows nothing lower by default, and the paths differ severalfold in speed.
-    if obstacle := next(filter(None, obstacles), None):
+    if obstacle := next(filter(None, [*obstacles, head_obstacle]), None):
         logger.warning(f"share_prompts: off, because {obstacle}. Each completion gets its own copy of the prompt.")
         return False
     logger.warning("share_prompts: on, so a prompt goes through the model once for its completions in a batch.")
     _checked_models.update(each.get_base_model() if is_peft_model(each) else each for each in models)
     return True
+
+
+def checked_model(wrapped: nn.Module) -> nn.Module | None:
+    """The model inside `wrapped` for which sharing is enabled."""
+    return next((module for module in wrapped.modules() if module in _checked_models), None)
 
 
 def score_with_shared_prompts(
@@ -83,7 +91,7 @@ def score_with_shared_prompts(
     """
     input_ids = model_inputs["input_ids"]
     is_plain_text = model_inputs.keys() <= {"input_ids", "attention_mask", "support_ids"}
-    unwrapped = next((module for module in model.modules() if module in _checked_models), None)
+    unwrapped = checked_model(model)
     if (
         unwrapped is None
         or not is_plain_text
