@@ -161,6 +161,7 @@ def run(
     config: dict[str, Any],
     forks_head: bool,
 ) -> None:
+    in_order: dict[str, Any]
     trainer_class, config_class, in_order = {
         "grpo": (trl.GRPOTrainer, trl.GRPOConfig, {"shuffle_dataset": False}),
         "rloo": (trl.RLOOTrainer, trl.RLOOConfig, {"shuffle_dataset": False}),
