@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 from accelerate.logging import get_logger
 from datasets import Dataset, IterableDataset
 
-from .pair_checks import SIDES, bad_row, check_columns, margin_fault
+from ..row_checks import bad_row
+from .pair_checks import SIDES, check_columns, margin_fault
 from .tokenizing import mark_trained_on_plain_text, tokenize_pairs
 
 

@@ -1,0 +1,59 @@
+"""A training run in a process of its own, which stops at a chosen point of a save so that a test can kill it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+from transformers import Trainer, TrainerState
+
+from .reward_training import reward_trainer
+from .scripted_training import make_trainer
+
+
+def saving_trainer(kind, model, folder, **config):
+    config = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 1, "max_steps": 4} | config
+    config |= {"optim": "adamw_torch", "learning_rate": 1e-3, "use_cpu": True}
+    if kind == "reward":
+        return reward_trainer(model, **config)
+    return make_trainer(kind, model, script=None, max_completion_length=5, **config)
+
+
+def kill_during_save(point, step, **job):
+    """Returns once the process, killed at `point` of the save of `step`, is gone."""
+    command = [sys.executable, "-m", "tests.killed_run", json.dumps([point, step, job], default=str)]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True) as process:
+        has_arrived = any(line == "waiting\n" for line in process.stdout)
+        process.kill()
+    assert has_arrived
+    assert process.returncode == -signal.SIGKILL
+
+
+def _wait_to_be_killed():
+    print("\nwaiting", flush=True)
+    signal.alarm(120)  # in case the test has died
+    signal.pause()
+
+
+if __name__ == "__main__":
+    point, step, job = json.loads(sys.argv[1])
+    trainer = saving_trainer(**job)
+    owner, name = {
+        "after the weights": (Trainer, "_save_optimizer_and_scheduler"),
+        "within the state": (TrainerState, "save_to_json"),
+    }[point]
+    original = getattr(owner, name)
+
+    def interrupted(self, path):
+        if trainer.state.global_step != step:
+            return original(self, path)
+        if point == "within the state":
+            original(self, path)
+            os.truncate(path, os.path.getsize(path) // 2)
+        _wait_to_be_killed()
+
+    with patch.object(owner, name, interrupted):
+        trainer.train()

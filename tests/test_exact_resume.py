@@ -1,0 +1,193 @@
+"""A run that resumes from any checkpoint sees the same prompts, and ends with the same weights, bit for bit."""
+
+import logging
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+import trl
+from scripts.series.checkout import Checkout
+
+from .processes import run_elsewhere
+from .reward_training import pair_rows, reward_trainer
+from .scripted_training import make_trainer, prompts
+from .tiny_models import save_tiny_model
+
+
+both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+STEPS = 7
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+def run(kind, model, folder, resume=None, stream=False, lora=False, trainer_class=None, **config):
+    """The final weights, and the prompts that were completed at each step."""
+    seen = {}
+
+    def reward(prompts, completion_ids, trainer_state, **kwargs):
+        seen.setdefault(trainer_state.global_step, []).extend(prompts)
+        return [sum(ids) % 11 + random.random() for ids in completion_ids]
+
+    defaults = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 1, "max_steps": STEPS}
+    config = defaults | {"optim": "adamw_torch", "learning_rate": 1e-3, "use_cpu": True} | config
+    dataset = Dataset.from_list(pair_rows()) if kind == "reward" else prompts().take(4)
+    dataset = dataset.to_iterable_dataset() if stream else dataset
+    if kind == "reward":
+        trainer = reward_trainer(model, dataset, **config)
+    else:
+        extras = {"reward_funcs": reward, "train_dataset": dataset}
+        extras["peft_config"] = LoraConfig(lora_dropout=0.1) if lora else None
+        config |= {"script": None, "max_completion_length": 4, "trainer_class": trainer_class}
+        trainer = make_trainer(kind, model, trainer_kwargs=extras, **config)
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    return trainer.model.state_dict(), seen
+
+
+def assert_resumes_exactly(kind, model, folder, steps=range(1, STEPS), **config):
+    weights, seen = run(kind, model, folder / "whole", **config)
+    for step in steps:
+        checkpoint = folder / f"whole/checkpoint-{step}"
+        resumed, seen_again = run(kind, model, folder / "resumed", checkpoint, save_strategy="no", **config)
+        assert seen_again == {at: batch for at, batch in seen.items() if at >= step}, step
+        torch.testing.assert_close(resumed, weights, atol=0, rtol=0, msg=f"other weights from step {step}")
+
+
+SMALL_STEPS = {"per_device_train_batch_size": 2, "steps_per_generation": 4}
+RUNS = {
+    "a generation for each step": {},
+    "two iterations": {"num_iterations": 2},
+    "four steps a generation": SMALL_STEPS,
+    "a short step ends each epoch": SMALL_STEPS | {"gradient_accumulation_steps": 3},
+    "LoRA with dropout": {"lora": True, "num_iterations": 2, "beta": 0.1},
+    "a stream that ends and starts again": {"stream": True, "num_iterations": 2},
+    "a stream that ends in a short step": SMALL_STEPS | {"stream": True, "gradient_accumulation_steps": 3},
+    "a reference that moves": {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2},
+    "persistent workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    "bf16 weights": {"num_iterations": 3, "bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}},
+}
+
+
+@both_trainers
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_resumes_exactly_from_every_step(kind, llama, tmp_path, name):
+    assert_resumes_exactly(kind, llama, tmp_path, **RUNS[name])
+
+
+def test_the_adaptive_entropy_bonus_resumes_exactly(llama, tmp_path):
+    config = {"use_adaptive_entropy": True, "entropy_coef_delta": 0.05, "entropy_target": 99.0, "num_iterations": 2}
+    assert_resumes_exactly("grpo", llama, tmp_path, steps=[3], **config)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["dataset", "stream"])
+def test_reward_training_resumes_exactly_from_every_step(llama, tmp_path, stream):
+    assert_resumes_exactly("reward", llama, tmp_path, stream=stream)
+
+
+def test_two_processes_resume_exactly(llama, tmp_path):
+    config = {"model": llama, "steps": [3], "ddp_backend": "gloo", "per_device_train_batch_size": 1}
+    config |= {"steps_per_generation": 2, "beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}
+    jobs = [config | {"kind": kind, "folder": tmp_path / kind} for kind in ("grpo", "rloo")]
+    assert run_elsewhere(assert_resumes_exactly, jobs, tmp_path, processes=2) == [[None, None]] * 2
+
+
+def plain_run(**job):
+    switches = {"share_prompts", "grouped_generation", "skip_zero_advantage"} & vars(trl.GRPOConfig).keys()
+    return run(**job, **dict.fromkeys(switches, False))[0], trl.__file__
+
+
+def test_upstream_opens_our_checkpoints_and_we_open_its(llama, tmp_path):
+    settings = [{"kind": kind, "model": llama, "num_iterations": 2, "max_steps": 4} for kind in ("grpo", "rloo")]
+    ours = [plain_run(**each, folder=tmp_path / f"our {each['kind']}")[0] for each in settings]
+    jobs = [each | {"folder": tmp_path / f"their {each['kind']}"} for each in settings]
+    jobs += [each | {"folder": tmp_path, "resume": tmp_path / f"our {each['kind']}/checkpoint-2"} for each in settings]
+    Checkout(Path(__file__).parents[1]).upstream.extract(tmp_path)
+    (theirs,) = run_elsewhere(plain_run, jobs, tmp_path)
+    for each, weights, (resumed_by_them, package) in zip(settings, ours, theirs[2:], strict=True):
+        assert Path(package).is_relative_to(tmp_path)
+        torch.testing.assert_close(resumed_by_them, weights, atol=0, rtol=0)
+        resumed_by_us, _ = plain_run(**each, folder=tmp_path, resume=tmp_path / f"their {each['kind']}/checkpoint-2")
+        torch.testing.assert_close(resumed_by_us, weights, atol=0, rtol=0)
+
+
+@both_trainers
+@pytest.mark.parametrize("cause", ["it holds none", "`per_device_train_batch_size` was 8 then"])
+def test_without_completions_that_fit_a_run_generates_them_again_and_says_so(kind, llama, tmp_path, cause, caplog):
+    config = {"num_iterations": 2, "max_steps": 2}
+    run(kind, llama, tmp_path, **config)
+    if cause == "it holds none":
+        shutil.rmtree(tmp_path / "checkpoint-1/trl_state")
+    else:
+        config["per_device_train_batch_size"] = 4
+    with caplog.at_level(logging.WARNING):
+        _, seen = run(kind, llama, tmp_path, tmp_path / "checkpoint-1", **config)
+    assert list(seen) == [1]
+    assert f"generated again: {cause}" in caplog.text
+
+
+def keeping(extra, seen):
+    class Keeping(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            return super()._generate_and_score_completions(inputs) | {"extra": [extra] * len(inputs)}
+
+        def _compute_loss(self, model, inputs):
+            seen.append(inputs["extra"][0])
+            return super()._compute_loss(model, inputs)
+
+    return Keeping
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P", "CMYK"])
+def test_images_in_a_batch_come_back_unchanged(llama, tmp_path, mode):
+    image, seen = Image.frombytes("RGB", (5, 4), random.Random(0).randbytes(60)).convert(mode), []
+    config = {"num_iterations": 2, "max_steps": 2}
+    run("grpo", llama, tmp_path, trainer_class=keeping([image, None, "cat.png"], []), **config)
+    run("grpo", llama, tmp_path, tmp_path / "checkpoint-1", trainer_class=keeping(None, seen), **config)
+    ((restored, *others),) = seen
+    assert (restored.mode, restored.convert("RGBA").tobytes()) == (mode, image.convert("RGBA").tobytes())
+    assert others == [None, "cat.png"]
+
+
+def test_a_batch_that_cannot_be_saved_costs_no_checkpoint(llama, tmp_path, caplog):
+    config = {"num_iterations": 2, "max_steps": 2, "trainer_class": keeping(range(3), [])}
+    with caplog.at_level(logging.WARNING):
+        run("grpo", llama, tmp_path, **config)
+    assert "because a range cannot be saved" in caplog.text
+    assert list(run("grpo", llama, tmp_path, tmp_path / "checkpoint-1", **config)[1]) == [1]
+
+
+def write_format_1(checkpoint, version="1"):
+    """Spelt out, so that a later release has to go on reading it."""
+    structure = """{"dict": {"batches_trained": 1, "layout": {"dict": {"world_size": 1,
+        "per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "steps_per_generation": 1,
+        "num_iterations": 2, "num_generations": 4, "beta": "0", "use_vllm": false}},
+        "batches": [{"dict": {"prompt_ids": {"tensor": "0"},
+        "prompt_mask": {"tensor": "1"}, "completion_ids": {"tensor": "2"}, "completion_mask": {"tensor": "3"},
+        "advantages": {"tensor": "4"}, "num_items_in_batch": {"tensor": "5"}, "extra": ["from format 1"]}}]}}"""
+    tensors = [torch.full((8, 2), fill) for fill in (5, 1, 6, 1)] + [torch.arange(8.0), torch.tensor(16)]
+    file = checkpoint / "trl_state/rollouts_0.safetensors"
+    save_file({str(i): t for i, t in enumerate(tensors)}, file, {"format_version": version, "structure": structure})
+
+
+def test_format_1_opens_and_a_later_one_is_refused(llama, tmp_path):
+    seen, checkpoint = [], tmp_path / "checkpoint-1"
+    config = {"num_iterations": 2, "max_steps": 2, "trainer_class": keeping(None, seen)}
+    run("grpo", llama, tmp_path, **config)
+    with safe_open(checkpoint / "trl_state/rollouts_0.safetensors", "pt") as file:
+        assert file.metadata()["format_version"] == "1"
+    write_format_1(checkpoint)
+    run("grpo", llama, tmp_path, checkpoint, **config)
+    assert seen[-1] == "from format 1"
+    write_format_1(checkpoint, version="99")
+    with pytest.raises(ValueError, match="format version 99, and this release reads up to 1"):
+        run("grpo", llama, tmp_path, checkpoint, **config)

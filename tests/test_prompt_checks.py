@@ -1,0 +1,124 @@
+"""A prompt that cannot be trained on is named by its row, before the first step."""
+
+import pytest
+from datasets import Dataset
+
+from trl.prompts.checks import context_length
+
+from .scripted_training import make_trainer
+from .tiny_models import EOS, as_text, save_tiny_model, tiny_config, tiny_tokenizer
+
+
+both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+CONTEXT = 256
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("llama"), max_position_embeddings=CONTEXT)
+
+
+def chat(text):
+    return [{"role": "user", "content": text}]
+
+
+def trainer_on(kind, model, dataset, extras=None, **config):
+    tokenizer = tiny_tokenizer()
+    # Adds 200 tokens that the prompt does not show.
+    tokenizer.chat_template = "{{ '7 ' * 200 }}{% for message in messages %}{{ message.content }} {% endfor %}"
+    extras = {"train_dataset": dataset, "processing_class": tokenizer} | (extras or {})
+    return make_trainer(kind, model, trainer_kwargs=extras, **{"max_steps": 1} | config)
+
+
+BAD_PROMPTS = [
+    ("3", "", "is empty"),
+    ("3", " \n", "is empty"),
+    ("3", None, "is null"),
+    ("3", as_text([5] * 300), "has 300 tokens, which leaves no room for a completion in a context of 256"),
+    ("3", as_text([5] * CONTEXT), "has 256 tokens"),
+    (chat("3"), [], "is empty"),
+    (chat("3"), chat(""), "is empty"),
+    (chat("3"), chat(None), "has a message from 'user' whose 'content' is null"),
+    (chat("3"), chat(as_text([5] * 56)), "has 256 tokens"),
+]
+
+
+@both_trainers
+@pytest.mark.parametrize(("good", "bad", "fault"), BAD_PROMPTS, ids=lambda value: repr(value)[:30])
+def test_a_bad_prompt_late_in_a_dataset_is_named_before_the_first_step(kind, llama, good, bad, fault):
+    trainer = trainer_on(
+        kind, llama, Dataset.from_dict({"prompt": [good] * 1500 + [bad, good]}), shuffle_dataset=False
+    )
+    with pytest.raises(ValueError, match=f"In row 1500 of the train dataset .*'prompt' {fault}"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@both_trainers
+@pytest.mark.parametrize(("good", "bad", "fault"), BAD_PROMPTS[::3], ids=lambda value: repr(value)[:30])
+def test_a_bad_prompt_in_a_stream_is_named_when_it_is_read(kind, llama, good, bad, fault):
+    stream = Dataset.from_dict({"prompt": [good] * 5 + [bad]}).to_iterable_dataset()
+    with pytest.raises(ValueError, match=f"In row 5 of the train dataset .*'prompt' {fault}"):
+        trainer_on(kind, llama, stream).train()
+
+
+@both_trainers
+def test_the_longest_prompt_that_fits_trains(kind, llama):
+    trainer = trainer_on(kind, llama, Dataset.from_dict({"prompt": [chat(as_text([5] * 55))] * 2}))
+    assert trainer.train().global_step == 1
+
+
+@both_trainers
+def test_evaluation_sets_are_checked_before_training(kind, llama):
+    good, bad = (Dataset.from_dict({"prompt": ["3", last]}) for last in ("4", None))
+    trainer = trainer_on(kind, llama, good, {"eval_dataset": {"easy": good, "hard": bad}}, eval_strategy="steps")
+    with pytest.raises(ValueError, match="In row 1 of the hard dataset"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+    with pytest.raises(ValueError, match="In row 1 of the eval dataset"):
+        trainer.evaluate(bad)
+
+
+@both_trainers
+@pytest.mark.parametrize("column", ["Prompt", " prompt", "question"])
+def test_a_missing_column_is_named_with_those_found(kind, llama, column):
+    with pytest.raises(
+        ValueError, match=rf"no 'prompt' column, only \['{column}', 'answer'\].*\('{column}', 'prompt'\)"
+    ):
+        trainer_on(kind, llama, Dataset.from_dict({column: ["3", "4"], "answer": [1, 2]})).train()
+
+
+@both_trainers
+def test_a_prompt_from_a_transform_is_checked_before_it_is_completed(kind, llama):
+    def spell_out(batch):
+        return {"prompt": [as_text([5] * length) for length in batch["length"]]}
+
+    assert trainer_on(kind, llama, Dataset.from_dict({"length": [2, 9]}).with_transform(spell_out)).train()
+    with pytest.raises(ValueError, match="The prompt that starts '5 5 .* has 300 tokens"):
+        trainer_on(kind, llama, Dataset.from_dict({"length": [2, 300]}).with_transform(spell_out)).train()
+
+
+def test_a_custom_rollout_may_build_its_own_prompts(llama):
+    def rollout_func(prompts, trainer):
+        return {"prompt_ids": [[5]] * len(prompts), "completion_ids": [[6, EOS]] * len(prompts), "logprobs": None}
+
+    trainer = trainer_on("grpo", llama, Dataset.from_dict({"prompt": ["", ""]}), {"rollout_func": rollout_func})
+    assert trainer.train().global_step == 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "vllm_length", "expected"),
+    [
+        ("gpt2", {}, None, 512),
+        ("llama", {}, 100, 100),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, None, 1024),
+        (
+            "qwen2",
+            {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}},
+            None,
+            2048,
+        ),
+    ],
+)
+def test_the_context_is_what_the_model_and_vllm_can_take(model_type, settings, vllm_length, expected):
+    assert context_length(tiny_config(model_type, **settings), vllm_length) == expected

@@ -1,0 +1,1 @@
+"""Prompts: what GRPO and RLOO are fed, and in which order."""
