@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,22 +75,36 @@ class Case:
     sides: list[Side]  # the first is the baseline
     trainer: str = "grpo"
     settings: dict[str, Any] = field(default_factory=FASTEST_SETTINGS.copy)  # for every side
-    task: str = "train"  # or "evaluate", "prepare", or "train by length", which sorts the pairs
+    task: str = "train"  # or "evaluate", "roll out", "prepare", or "train by length", which sorts the pairs
+    prompts: int = 2  # of one evaluation or rollout
 
+
+CONTINUOUS = {"use_transformers_continuous_batching": True, "bf16": False}  # upstream fails with `bf16=True`
+SIXTEEN = replace(SHORT, config=SHORT.config | {"num_generations": 16})
+TWO = replace(SHORT, config=SHORT.config | {"num_generations": 2})
 
 CASES = {
-    "long": Case(LONG, [upstream(1), fork(1), fork(4), fork(8)]),
-    "short": Case(SHORT, [upstream(1), fork(1), fork(4), fork(8)]),
+    "long": Case(LONG, [upstream(1), fork(1), fork(8)]),
+    "short": Case(SHORT, [upstream(1), fork(1), fork(8)]),
     "long-defaults": Case(LONG, [upstream(8), fork(8)], settings={}),
     "short-defaults": Case(SHORT, [upstream(8), fork(8)], settings={}),
     "long-same-head": Case(LONG, [upstream(8, forks_head=True), fork(8)]),
     "short-same-head": Case(SHORT, [upstream(8, forks_head=True), fork(8)]),
     "long-rloo": Case(LONG, [upstream(1), fork(8)], "rloo"),
     "short-rloo": Case(SHORT, [upstream(1), fork(8)], "rloo"),
-    "two-generations": Case(LONG_COMPLETIONS, [upstream(1), fork(1), fork(2)]),
-    "two-generations-same-head": Case(LONG_COMPLETIONS, [upstream(2, forks_head=True), fork(2)]),
-    "pairs": Case(PAIRS, [upstream(1), fork(1), fork(2), fork(4), fork(8)], "reward"),
-    "pairs-by-length": Case(PAIRS, [upstream(1), upstream(2), upstream(8), fork(4)], "reward", task="train by length"),
+    "long-completions": Case(LONG_COMPLETIONS, [upstream(1), fork(2)]),
+    "rollout-long": Case(LONG, [upstream(16), upstream(16, **CONTINUOUS), fork(16)], task="roll out"),
+    "rollout-short": Case(SHORT, [upstream(16), upstream(16, **CONTINUOUS), fork(16)], task="roll out"),
+    "rollout-2-generations": Case(TWO, [upstream(16), fork(16)], task="roll out", prompts=8),
+    "rollout-16-generations": Case(SIXTEEN, [upstream(16), fork(16)], task="roll out", prompts=1),
+    "rollout-20-prompts": Case(LONG, [upstream(16), fork(16)], task="roll out", prompts=20),
+    "evaluation-long": Case(LONG, [upstream(16), fork(16)], task="evaluate"),
+    "evaluation-short": Case(SHORT, [upstream(16), fork(16)], task="evaluate"),
+    "evaluation-16-to-2": Case(
+        LONG, [fork(16, num_generations_eval=16), fork(16, num_generations_eval=2)], task="evaluate", prompts=8
+    ),
+    "pairs": Case(PAIRS, [upstream(1), fork(1), fork(4)], "reward"),
+    "pairs-by-length": Case(PAIRS, [upstream(1), upstream(2), fork(4)], "reward", task="train by length"),
     "pairs-defaults": Case(PAIRS, [upstream(8), fork(8)], "reward", settings={}),
     "pairs-preparation": Case(
         PAIRS, [upstream(8), upstream(8, dataset_num_proc=2), fork(8)], "reward", task="prepare"

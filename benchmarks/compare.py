@@ -18,8 +18,18 @@ from .cases import CASES, Case
 
 ROOT = Path(__file__).resolve().parents[1]
 DEFAULT_DATA = ROOT.parent / "shared" / "data"
-COLUMNS = ["case", "side", "tokens", "gradient norm", "rollout (s)", "scoring (s)", "update (s)", "step (s)"]
-COLUMNS += ["peak (GiB)", "scoring and update", "whole step", "peak memory"]
+COLUMNS = [
+    "case",
+    "side",
+    "tokens",
+    "gradient norm",
+    "prefill (s)",
+    "rollout (s)",
+    "scoring (s)",
+    "update (s)",
+    "step (s)",
+]
+COLUMNS += ["peak (GiB)", "rollout", "scoring and update", "whole step", "peak memory"]
 
 Steps = list[dict[str, float]]
 
@@ -66,15 +76,22 @@ def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) 
             config |= {
                 "per_device_train_batch_size": side.batch,
                 "gradient_accumulation_steps": case.workload.rows_per_step // side.batch,
+                "per_device_eval_batch_size": side.batch,
                 "max_steps": turns,
             }
             side_job = job | {"config": config | side.config | options.config, "forks_head": side.forks_head}
+            side_job["prompts"] = case.prompts
             runs.append(TimedRun(stack, packages[side.package], side_job))
-        rounds = [[run.ask("step") for run in runs] for _ in range(turns)]
+        rounds = []
+        for _ in range(turns):
+            baseline = runs[0].ask("{}")
+            rounds.append([baseline, *(run.ask(json.dumps(baseline["completions"])) for run in runs[1:])])
     return [list(steps) for steps in zip(*rounds[1:], strict=True)]  # the first round warms up
 
 
 def speed_up(baseline: Steps, steps: Steps, phase: str) -> str:
+    if phase not in steps[0] or (phase == "training" and not {"scoring", "rollout"} <= steps[0].keys()):
+        return ""
     total = sum(step[phase] for step in baseline) / sum(step[phase] for step in steps)
     by_step = [theirs[phase] / ours[phase] for theirs, ours in zip(baseline, steps, strict=True)]
     return f"{total:.2f}x ({min(by_step):.2f}–{max(by_step):.2f})"
@@ -82,9 +99,9 @@ def speed_up(baseline: Steps, steps: Steps, phase: str) -> str:
 
 def cells(baseline: Steps, steps: Steps) -> list[str]:
     peak = steps[-1]["peak_memory"]
-    ratios = [speed_up(baseline, steps, "training"), speed_up(baseline, steps, "step")]
+    ratios = [speed_up(baseline, steps, phase) for phase in ("rollout", "training", "step")]
     ratios.append(f"{peak / baseline[-1]['peak_memory']:.0%}")
-    averaged = ("grad_norm", "rollout", "scoring", "update", "step")
+    averaged = ("grad_norm", "prefill", "rollout", "scoring", "update", "step")
     return [
         f"{sum(step['tokens'] for step in steps):.0f}",
         *(f"{mean(step[key] for step in steps):.2f}" if key in steps[0] else "" for key in averaged),

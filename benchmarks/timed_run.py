@@ -1,6 +1,7 @@
 """One side of a comparison: runs whichever `trl` is on the path, and times each step.
 
 The first line of input describes the run. Each further line asks for a step, which is answered by a line of JSON.
+It holds the baseline's completions of that step, which the fork is made to repeat.
 """
 
 import json
@@ -14,17 +15,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
+from unittest.mock import patch
 
 import pyarrow.compute as pc
 import torch
 from datasets import Dataset
+from torch.nn.utils.rnn import pad_sequence
 from transformers import TrainerCallback
 
 import trl
 import trl.trainer.utils
 
 
-EVALUATION_PROMPTS = 4
 PREPARED_PAIRS = 50_000
 
 
@@ -52,8 +54,10 @@ class StepRecorder:
         self.answer(package=trl.__file__)
 
     def begin(self) -> None:
-        if not sys.stdin.readline():
+        if not (line := sys.stdin.readline()):
             sys.exit()
+        self.to_repeat: dict[str, list[list[int]]] = json.loads(line)  # by prompt
+        self.completions: dict[str, list[list[int]]] = defaultdict(list)
         self.step.clear()
         self.started = clock()
 
@@ -62,7 +66,7 @@ class StepRecorder:
         self.step["training"] = self.step["step"] - self.step.get("rollout", 0)
 
     def report(self, **fields: Any) -> None:
-        self.answer(**self.step, **fields, peak_memory=peak_memory())
+        self.answer(**self.step, **fields, completions=self.completions, peak_memory=peak_memory())
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -72,7 +76,6 @@ class StepRecorder:
 
     def reward(self, completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
         """A hash of the tokens, so that rewards vary within every group."""
-        self.step["tokens"] += sum(map(len, completion_ids))
         return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
 
 
@@ -100,14 +103,45 @@ def give_upstream_the_forks_head() -> None:
     vars(trl.trainer.utils).update(_use_triton=lambda device: True, _CHUNKED_LOGPROB_CHUNK_SIZE=2048)
 
 
+@contextmanager
+def repeating(recorder: StepRecorder, prompts: list[Any]) -> Iterator[None]:
+    """The fork's loop draws other samples from a seed. Let it draw, then give it the baseline's tokens instead."""
+    try:
+        from trl.rollout import loop
+    except ImportError:  # upstream
+        yield
+        return
+    next_scores, draw, prefill = loop.next_scores, loop.draw, loop.prefill
+    wanted: list[torch.Tensor] = []
+    if recorder.to_repeat:
+        completions = [torch.tensor(recorder.to_repeat[str(prompt)].pop(0)) for prompt in prompts]
+        columns = iter(pad_sequence(completions).to("cuda" if torch.cuda.is_available() else "cpu"))
+
+    def noting_the_rows(processors: Any, sequences: Any, rows: torch.Tensor, logits: Any) -> torch.Tensor:
+        if recorder.to_repeat and (column := next(columns, None)) is not None:
+            wanted.append(column[rows])
+        return next_scores(processors, sequences, rows, logits)
+
+    def replaced(scores: torch.Tensor) -> torch.Tensor:
+        tokens = draw(scores)
+        return wanted.pop() if wanted else tokens
+
+    with patch.multiple(loop, next_scores=noting_the_rows, draw=replaced, prefill=recorder.phase("prefill")(prefill)):
+        yield
+
+
 def timed_trainer_class(recorder: StepRecorder, trainer_class: Any) -> Any:
     class TimedPolicyTrainer(trainer_class):
         def __init__(self, **kwargs: Any) -> None:
             super().__init__(reward_funcs=recorder.reward, **kwargs)
 
-        def _generate(self, *args: Any, **kwargs: Any) -> Any:
-            with recorder.phase("rollout"):
-                return super()._generate(*args, **kwargs)
+        def _generate(self, prompts: list[Any]) -> Any:
+            with repeating(recorder, prompts), recorder.phase("rollout"):
+                output = super()._generate(prompts)
+            for prompt, ids in zip(prompts, output[1], strict=True):
+                recorder.completions[str(prompt)].append(ids)
+                recorder.step["tokens"] += len(ids)
+            return output
 
         def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
             with recorder.phase("scoring"):
@@ -130,12 +164,15 @@ def sorted_by_length(trainer: Any) -> Dataset:
     return pairs.select([*range(step), *sorted(range(step, step * args.max_steps), key=lengths.__getitem__)])
 
 
-def time_evaluations(recorder: StepRecorder, trainer: Any) -> None:
+def time_batches(recorder: StepRecorder, trainer: Any, task: str, prompts: int) -> None:
     recorder.ready()
     for turn in range(trainer.args.max_steps):
-        prompts = trainer.train_dataset.select(range(turn * EVALUATION_PROMPTS, (turn + 1) * EVALUATION_PROMPTS))
+        batch = trainer.train_dataset.select(range(turn * prompts, (turn + 1) * prompts if turn else 1))
         recorder.begin()
-        trainer.evaluate(prompts)
+        if task == "evaluate":
+            trainer.evaluate(batch)
+        else:
+            trainer._generate([prompt for prompt in batch["prompt"] for _ in range(trainer.num_generations)])
         recorder.end()
         recorder.report()
 
@@ -160,13 +197,14 @@ def run(
     rows: list[dict[str, Any]],
     config: dict[str, Any],
     forks_head: bool,
+    prompts: int,
 ) -> None:
-    in_order: dict[str, Any]
-    trainer_class, config_class, in_order = {
-        "grpo": (trl.GRPOTrainer, trl.GRPOConfig, {"shuffle_dataset": False}),
-        "rloo": (trl.RLOOTrainer, trl.RLOOConfig, {"shuffle_dataset": False}),
-        "reward": (trl.RewardTrainer, trl.RewardConfig, {"train_sampling_strategy": "sequential"}),
+    trainer_class, config_class = {
+        "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
+        "rloo": (trl.RLOOTrainer, trl.RLOOConfig),
+        "reward": (trl.RewardTrainer, trl.RewardConfig),
     }[trainer]
+    in_order: Any = {"train_sampling_strategy": "sequential"} if trainer == "reward" else {"shuffle_dataset": False}
     if forks_head and not torch.cuda.is_available():
         give_upstream_the_forks_head()
 
@@ -185,8 +223,8 @@ def run(
         timed = timed_trainer_class(recorder, trainer_class)(
             model=model, args=args, train_dataset=Dataset.from_list(rows), callbacks=[TrainingSteps(recorder)]
         )
-        if task == "evaluate":
-            time_evaluations(recorder, timed)
+        if task in ("evaluate", "roll out"):
+            time_batches(recorder, timed, task, prompts)
         elif task == "prepare":
             time_preparation(recorder, timed, rows)
         else:

@@ -203,12 +203,17 @@ def lookup(key: int) -> int:
 TOOL_KEYS = [[0, 1, 3], [], [2], [], [5]]  # the calls in each of a prompt's completions
 
 
-def run_tool_evaluation(**config):
+def tool_tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     bytewise = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="<|im_end|>", padding_side="left")
     tokenizer.chat_template = files("trl").joinpath("chat_templates/qwen3.jinja").read_text()
+    return tokenizer
+
+
+def run_tool_evaluation(**config):
+    tokenizer = tool_tokenizer()
 
     class CallsTools(trl.GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *args, **kwargs):

@@ -57,6 +57,7 @@ def load_rollouts(checkpoint: str | None, args: Any) -> tuple[int, Batches | Non
     # Every process must decide alike, or some would wait for others to generate.
     file = _rollouts_file(checkpoint, args.process_index)
     state = load_nested(file, args.device) if file.is_file() else None
+    fault: str | None
     if state is None:
         fault = "it holds none for this process"
     elif changed := [name for name, value in _layout(args).items() if state["layout"][name] != value]:

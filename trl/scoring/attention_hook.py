@@ -51,11 +51,15 @@ class PackedAttention:
             )
         return self._plans[device]
 
+    def observe(self, module: nn.Module, key: torch.Tensor, value: torch.Tensor) -> None:
+        """Gets each layer's keys and values, for a subclass that keeps them."""
+
 
 def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
     packed = kwargs.pop(_NAME)
+    packed.observe(module, key, value)
     module.config._attn_implementation = packed.implementation  # flash attention finds its kernel by this name
     kwargs.pop("position_ids", None)  # they describe the packed row, which the kernel never sees
     if packed.implementation == "eager":

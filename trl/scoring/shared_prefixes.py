@@ -1,14 +1,8 @@
 """Scores whole sequences with a reward model, running each common prefix through it once, and no padding.
 
-    a b c d .
-    a b e . .    becomes    a b c d  e  g h
-    g h . . .
-
 The prefixes come from the tokens, so a pair needs no explicit prompt, and different pairs share a system prompt.
 """
 
-from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -19,37 +13,11 @@ from transformers import TrainingArguments
 from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 
 from .attention_hook import PackedAttention, attention_hooks
-from .packing import Sequence
+from .prefix_packing import pack_prefixes
 from .shared_prompts import checked_model, enable_prompt_sharing
 
 
 logger = get_logger(__name__)
-
-
-@dataclass(frozen=True)
-class _PackedSequences:
-    sequences: list[Sequence]
-    input_ids: list[int]
-    position_ids: list[int]
-    last_slots: list[int]  # one for each row
-
-
-def _pack(rows: list[list[int]]) -> _PackedSequences:
-    packed = _PackedSequences([], [], [], [0] * len(rows))
-    previous: list[int] = []
-    slots: list[int] = []
-    # In sorted order, no earlier row shares more with a row than the one just before it.
-    for index in sorted(range(len(rows)), key=rows.__getitem__):
-        row = rows[index]
-        borrowed = len(commonprefix([previous, row]))
-        slots = [*slots[:borrowed], *range(len(packed.input_ids), len(packed.input_ids) + len(row) - borrowed)]
-        if borrowed < len(row):
-            packed.sequences.append(Sequence(torch.tensor(slots), borrowed))
-            packed.input_ids.extend(row[borrowed:])
-            packed.position_ids.extend(range(borrowed, len(row)))
-        packed.last_slots[index] = slots[-1]
-        previous = row
-    return packed
 
 
 def _rows_up_to_their_score(inputs: dict[str, Any], pad_token_id: int) -> list[list[int]] | None:
@@ -97,7 +65,7 @@ def score_with_shared_prefixes(model: nn.Module, inputs: dict[str, Any]) -> Sequ
     if unwrapped is None or (rows := _rows_up_to_their_score(inputs, unwrapped.config.pad_token_id)) is None:
         logger.warning_once("share_prompts: off for batches that are not right-padded, or have inputs besides text.")
         return None
-    packed = _pack(rows)
+    packed = pack_prefixes(rows)
     device = inputs["input_ids"].device
 
     def every_rows_score(module: nn.Module, args: Any, scores: torch.Tensor) -> torch.Tensor:
@@ -105,11 +73,5 @@ def score_with_shared_prefixes(model: nn.Module, inputs: dict[str, Any]) -> Sequ
         return scores[0, packed.last_slots, 0].expand(1, scores.size(1), -1)
 
     with attention_hooks(unwrapped), unwrapped.score.register_forward_hook(every_rows_score):
-        outputs = model(
-            input_ids=torch.tensor([packed.input_ids], device=device),
-            position_ids=torch.tensor([packed.position_ids], device=device),
-            **PackedAttention(packed.sequences).model_kwargs(device),
-            use_cache=False,
-            return_dict=True,
-        )
+        outputs = model(**packed.model_inputs(device), **PackedAttention(packed.sequences).model_kwargs(device))
     return SequenceClassifierOutputWithPast(logits=outputs.logits.T)

@@ -1,0 +1,52 @@
+"""Draws the next token of each unfinished row."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from transformers import (
+    LogitsProcessorList,
+    MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    SuppressTokensLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+
+# These treat every row alike. Any other may keep something for each row of the batch, such as its padding.
+_ROW_BLIND = (
+    MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    SuppressTokensLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+_BLOCK = 128
+
+
+def next_scores(
+    processors: LogitsProcessorList, sequences: torch.Tensor, rows: torch.Tensor, logits: torch.Tensor
+) -> torch.Tensor:
+    """`sequences` is the whole batch so far, and `logits` (rows, vocabulary) belongs to its `rows`."""
+    logits = logits.to(sequences.device, torch.float32)
+    if all(type(processor) in _ROW_BLIND for processor in processors):
+        return processors(sequences[: len(rows)], logits)  # they read only its length
+    return processors(sequences, logits.new_zeros(len(sequences), logits.size(1)).index_copy_(0, rows, logits))[rows]
+
+
+def draw(scores: torch.Tensor) -> torch.Tensor:
+    """
+    (rows, vocabulary) -> (rows,), each from the softmax of its scores.
+
+    `multinomial` takes a random number for every choice. Choosing a block of the vocabulary, and then a token in it,
+    gives the same distribution with a few hundred.
+    """
+    if padding := -scores.size(1) % _BLOCK:
+        scores = F.pad(scores, (0, padding), value=-math.inf)
+    blocks = scores.softmax(1).unflatten(1, (-1, _BLOCK))
+    block = blocks.sum(2).multinomial(1)
+    within = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0].multinomial(1)
+    return (block * _BLOCK + within)[:, 0]
