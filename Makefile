@@ -4,7 +4,7 @@ SERIES := $(BIN)/python -m scripts.series
 # Read from the environment, so that the shell never takes a name for a command.
 export CHANGE
 
-.PHONY: dev new save diff discard check test lint example bench
+.PHONY: dev new save diff discard check test lint example bench learning
 
 dev: .venv/installed
 	@$(SERIES) lay-out
@@ -41,3 +41,6 @@ example: dev
 
 bench: check
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+learning: check
+	$(BIN)/python -m benchmarks.learning $(ARGS)

@@ -77,9 +77,11 @@ class Case:
     settings: dict[str, Any] = field(default_factory=FASTEST_SETTINGS.copy)  # for every side
     task: str = "train"  # or "evaluate", "roll out", "prepare", or "train by length", which sorts the pairs
     prompts: int = 2  # of one evaluation or rollout
+    groups_with_signal: int | None = None  # in each step; the others get equal rewards
 
 
 CONTINUOUS = {"use_transformers_continuous_batching": True, "bf16": False}  # upstream fails with `bf16=True`
+SKIPPING_OFF_AND_ON = [fork(8, skip_zero_advantage=False), fork(8)]
 SIXTEEN = replace(SHORT, config=SHORT.config | {"num_generations": 16})
 TWO = replace(SHORT, config=SHORT.config | {"num_generations": 2})
 
@@ -103,6 +105,9 @@ CASES = {
     "evaluation-16-to-2": Case(
         LONG, [fork(16, num_generations_eval=16), fork(16, num_generations_eval=2)], task="evaluate", prompts=8
     ),
+    "flat-long": Case(replace(LONG, rows_per_step=32), SKIPPING_OFF_AND_ON, groups_with_signal=1),
+    "flat-short": Case(replace(SHORT, rows_per_step=32), SKIPPING_OFF_AND_ON, groups_with_signal=1),
+    "flat-none": Case(LONG, SKIPPING_OFF_AND_ON),
     "pairs": Case(PAIRS, [upstream(1), fork(1), fork(4)], "reward"),
     "pairs-by-length": Case(PAIRS, [upstream(1), upstream(2), fork(4)], "reward", task="train by length"),
     "pairs-defaults": Case(PAIRS, [upstream(8), fork(8)], "reward", settings={}),

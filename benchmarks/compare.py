@@ -80,7 +80,7 @@ def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) 
                 "max_steps": turns,
             }
             side_job = job | {"config": config | side.config | options.config, "forks_head": side.forks_head}
-            side_job["prompts"] = case.prompts
+            side_job |= {"prompts": case.prompts, "groups_with_signal": case.groups_with_signal}
             runs.append(TimedRun(stack, packages[side.package], side_job))
         rounds = []
         for _ in range(turns):

@@ -45,6 +45,7 @@ def peak_memory() -> int:
 class StepRecorder:
     def __init__(self, answers: TextIO) -> None:
         self.answers = answers
+        self.rows_with_signal = sys.maxsize
         self.step: dict[str, float] = defaultdict(float)
 
     def answer(self, **fields: Any) -> None:
@@ -75,8 +76,9 @@ class StepRecorder:
         self.step[name] += clock() - started
 
     def reward(self, completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-        """A hash of the tokens, so that rewards vary within every group."""
-        return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
+        """A hash of the tokens, so that rewards vary within a group."""
+        hashes = [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
+        return [reward if row < self.rows_with_signal else 0.0 for row, reward in enumerate(hashes)]
 
 
 class TrainingSteps(TrainerCallback):
@@ -198,6 +200,7 @@ def run(
     config: dict[str, Any],
     forks_head: bool,
     prompts: int,
+    groups_with_signal: int | None,
 ) -> None:
     trainer_class, config_class = {
         "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
@@ -205,6 +208,8 @@ def run(
         "reward": (trl.RewardTrainer, trl.RewardConfig),
     }[trainer]
     in_order: Any = {"train_sampling_strategy": "sequential"} if trainer == "reward" else {"shuffle_dataset": False}
+    if groups_with_signal is not None:
+        recorder.rows_with_signal = groups_with_signal * config["num_generations"]
     if forks_head and not torch.cuda.is_available():
         give_upstream_the_forks_head()
 

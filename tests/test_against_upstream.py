@@ -24,7 +24,7 @@ def test_sampled_runs_match_upstream_bit_for_bit_with_the_switches_off_and_close
     for job, upstream in zip(jobs, results, strict=True):
         assert Path(upstream["package"]).is_relative_to(tmp_path)
 
-        trainer, _ = train(**job, share_prompts=False, grouped_generation=False)
+        trainer, _ = train(**job, share_prompts=False, grouped_generation=False, skip_zero_advantage=False)
         tolerance = 0 if DEVICE == "cpu" else 1e-5  # GPU kernels do not sum in a fixed order
         torch.testing.assert_close(trainer.model.state_dict(), upstream["weights"], atol=tolerance, rtol=0)
 

@@ -12,6 +12,7 @@ from accelerate.utils import gather_object
 from transformers import set_seed
 from transformers.trainer_utils import denumpify_detensorize
 
+from ..metrics.records import total_rewards
 from ..metrics.repeats import processes_per_batch
 from ..metrics.window import MetricWindow
 from .estimates import pass_rates, standard_error
@@ -111,7 +112,7 @@ class Evaluation:
         if not batches:
             return {}
         rewards_per_func = torch.cat([batch.rewards_per_func for batch in batches])
-        rewards = (rewards_per_func * weights.cpu()).nansum(1).masked_fill(rewards_per_func.isnan().all(1), math.nan)
+        rewards = total_rewards(rewards_per_func, weights)
         by_name = dict(zip(names, rewards_per_func.unbind(1), strict=True))
 
         self.window.add("reward_stderr", "last", standard_error(rewards.view(-1, self._generations)))

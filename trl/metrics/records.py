@@ -24,6 +24,12 @@ def record_tool_calls(window: MetricWindow, calls: int, failures: int, rows: int
     window.add("tools/failure_frequency", "mean", failures / max(calls, 1), calls)
 
 
+def total_rewards(rewards_per_func: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """(rows, functions) -> (rows,), with NaN where no function gave a score."""
+    totals = (rewards_per_func * weights.to(rewards_per_func.device)).nansum(1)
+    return totals.masked_fill(rewards_per_func.isnan().all(1), torch.nan)
+
+
 def record_rewards(
     window: MetricWindow,
     names: list[str],
@@ -36,10 +42,9 @@ def record_rewards(
     for name, rewards in zip(names, rewards_per_func.unbind(1), strict=True):
         window.add(f"rewards/{name}/mean", "mean", rewards)
         window.add(f"rewards/{name}/std", "std", rewards)
-    totals = (rewards_per_func * weights.to(rewards_per_func.device)).nansum(1)
-    is_scored = ~rewards_per_func.isnan().all(1)
-    window.add("reward", "mean", totals, is_scored)
-    window.add("reward_std", "std", totals, is_scored)
+    totals = total_rewards(rewards_per_func, weights)
+    window.add("reward", "mean", totals)
+    window.add("reward_std", "std", totals)
     window.add("frac_reward_zero_std", "mean", window.real(in_flat_group))
 
 

@@ -1,11 +1,11 @@
 """Draws the next token of each unfinished row."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from transformers import (
-    LogitsProcessorList,
     MinNewTokensLengthLogitsProcessor,
     MinPLogitsWarper,
     SuppressTokensLogitsProcessor,
@@ -27,9 +27,7 @@ _ROW_BLIND = (
 _BLOCK = 128
 
 
-def next_scores(
-    processors: LogitsProcessorList, sequences: torch.Tensor, rows: torch.Tensor, logits: torch.Tensor
-) -> torch.Tensor:
+def next_scores(processors: Any, sequences: torch.Tensor, rows: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     """`sequences` is the whole batch so far, and `logits` (rows, vocabulary) belongs to its `rows`."""
     logits = logits.to(sequences.device, torch.float32)
     if all(type(processor) in _ROW_BLIND for processor in processors):
