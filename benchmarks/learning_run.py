@@ -41,7 +41,7 @@ def is_right(reply: str, answer: str) -> float:
     return float(next((w for w in re.findall(r"\w+", reply.lower()) if w in ANIMALS + PLACES), None) == answer)
 
 
-def reward(completions: list[Any], solution: list[str], **kwargs: Any) -> list[float]:
+def reward(completions: list[Any], solution: list[str], **kwargs: Any) -> list[float | None]:
     return [is_right(turns[0]["content"], answer) for turns, answer in zip(completions, solution, strict=True)]
 
 
@@ -64,7 +64,7 @@ class Curve(TrainerCallback):
             self.evaluate(state.global_step, kwargs["model"], kwargs["processing_class"])
 
     def evaluate(self, step: int, model: Any, tokenizer: Any) -> None:
-        rewards = []
+        rewards: list[float] = []
         for batch in self.held_out.iter(32):
             inputs = tokenizer.apply_chat_template(
                 batch["prompt"], add_generation_prompt=True, padding=True, return_tensors="pt"

@@ -1,8 +1,8 @@
 """A stand-in for vLLM, behind TRL's real `VLLMGeneration` and, over loopback, its real client.
 
 It samples from its own copy of the model. Its seeding and its refusals follow the source of vLLM 0.35.0
-(`sampling_params.py`, `v1/engine/parallel_sampling.py` and `v1/engine/input_processor.py`). Weights are copied
-directly, since the real transfer needs NCCL.
+(`sampling_params.py`, `v1/engine/parallel_sampling.py` and `v1/engine/input_processor.py`). It gets the weights
+that TRL gathers for it by a plain copy, since the real transfer needs NCCL.
 """
 
 import json
@@ -13,14 +13,15 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from trl.generation import vllm_client, vllm_generation
 
 
 class Engine:
     def __init__(self, folder, returns_candidates):
-        self.model = AutoModelForCausalLM.from_pretrained(folder).eval()
+        # Built by hand, because under ZeRO-3 `from_pretrained` would shard it.
+        self.model = LlamaForCausalLM(LlamaConfig.from_pretrained(folder)).eval()
         self.returns_candidates = returns_candidates
         self.requests = []  # (prompt, sampling parameters)
         self.unseeded = torch.Generator().manual_seed(0)
@@ -118,7 +119,8 @@ def vllm_stand_in(folder, mode, returns_candidates=False):
         return min_version is None
 
     def sync_weights(generation):
-        engine.model.load_state_dict(generation.model.state_dict())
+        weights = {name: weight.detach().clone() for name, weight in generation._iter_named_params()}
+        engine.model.load_state_dict(weights)
 
     with ExitStack() as stack:
         for replacement in [
