@@ -4,7 +4,7 @@ SERIES := $(BIN)/python -m scripts.series
 # Read from the environment, so that the shell never takes a name for a command.
 export CHANGE
 
-.PHONY: dev new save diff discard check test lint example bench learning
+.PHONY: dev new save diff discard check test test-engines test-gpu lint example bench learning
 
 dev: .venv/installed
 	@$(SERIES) lay-out
@@ -30,6 +30,15 @@ check: dev
 
 test: check
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+test-engines: check
+	ALL_ENGINES=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/test_engines.py $(ARGS)
+
+test-gpu: check
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU. make test runs on a CPU.")'
+	$(BIN)/python -m pytest -rs tests/test_bf16_parity.py tests/test_grouped_generation.py tests/test_share_prompts_scoring.py
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BIN)/python -m benchmarks.compare --random-layers 16 \
+		--cases long-defaults short-defaults pairs-defaults evaluation-long $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

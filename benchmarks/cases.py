@@ -77,6 +77,7 @@ class Case:
     settings: dict[str, Any] = field(default_factory=FASTEST_SETTINGS.copy)  # for every side
     task: str = "train"  # or "evaluate", "roll out", "prepare", or "train by length", which sorts the pairs
     prompts: int = 2  # of one evaluation or rollout
+    processes: int = 1
     groups_with_signal: int | None = None  # in each step; the others get equal rewards
 
 
@@ -94,11 +95,12 @@ CASES = {
     "short-same-head": Case(SHORT, [upstream(8, forks_head=True), fork(8)]),
     "long-rloo": Case(LONG, [upstream(1), fork(8)], "rloo"),
     "short-rloo": Case(SHORT, [upstream(1), fork(8)], "rloo"),
-    "long-completions": Case(LONG_COMPLETIONS, [upstream(1), fork(2)]),
+    "long-two-processes": Case(LONG, [upstream(1), fork(8)], processes=2),
     "rollout-long": Case(LONG, [upstream(16), upstream(16, **CONTINUOUS), fork(16)], task="roll out"),
     "rollout-short": Case(SHORT, [upstream(16), upstream(16, **CONTINUOUS), fork(16)], task="roll out"),
     "rollout-2-generations": Case(TWO, [upstream(16), fork(16)], task="roll out", prompts=8),
     "rollout-16-generations": Case(SIXTEEN, [upstream(16), fork(16)], task="roll out", prompts=1),
+    "rollout-512-tokens": Case(LONG_COMPLETIONS, [upstream(2), fork(2)], task="roll out", prompts=1),
     "rollout-20-prompts": Case(LONG, [upstream(16), fork(16)], task="roll out", prompts=20),
     "evaluation-long": Case(LONG, [upstream(16), fork(16)], task="evaluate"),
     "evaluation-short": Case(SHORT, [upstream(16), fork(16)], task="evaluate"),

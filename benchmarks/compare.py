@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,9 +12,12 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import torch
+
 from scripts.series.checkout import Checkout
 
 from .cases import CASES, Case
+from .random_model import save_random_model
 
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -35,30 +39,54 @@ Steps = list[dict[str, float]]
 
 
 class TimedRun:
-    """A process of its own, so that its peak memory is its own. It is idle between steps."""
+    """Processes of its own, so that its peak memory is its own. They are idle between steps."""
 
-    def __init__(self, stack: ExitStack, package_folder: Path, job: dict[str, Any]) -> None:
+    def __init__(self, stack: ExitStack, package_folder: Path, job: dict[str, Any], processes: int) -> None:
         self.log = stack.enter_context(tempfile.TemporaryFile("w+"))
-        self.process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("timed_run.py")],
-            env=os.environ | {"PYTHONPATH": str(package_folder)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            text=True,
-        )
-        stack.enter_context(self.process)
-        imported = Path(self.ask(json.dumps(job))["package"])
+        self.processes = [
+            subprocess.Popen(
+                [sys.executable, Path(__file__).with_name("timed_run.py")],
+                env=os.environ | {"PYTHONPATH": str(package_folder)} | variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.log,
+                text=True,
+            )
+            for variables in launch_variables(processes)
+        ]
+        for process in self.processes:
+            stack.callback(process.communicate)
+            stack.callback(process.kill)
+        imported = Path(self.ask(job)[0]["package"])
         if not imported.is_relative_to(package_folder):
             sys.exit(f"error: expected to time the trl in {package_folder}, but Python imported {imported}.")
 
-    def ask(self, line: str) -> dict[str, Any]:
-        assert self.process.stdin and self.process.stdout
-        print(line, file=self.process.stdin, flush=True)
-        if not (answer := self.process.stdout.readline()):
+    def ask(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+        for process in self.processes:
+            print(json.dumps(request), file=process.stdin, flush=True)
+        answers = [process.stdout.readline() for process in self.processes if process.stdout]
+        if not all(answers):
             self.log.seek(0)
-            sys.exit(f"{self.log.read()[-3000:]}\nerror: the training process ended with {self.process.wait()}.")
-        return json.loads(answer)
+            sys.exit(f"{self.log.read()[-3000:]}\nerror: a training process has ended.")
+        return list(map(json.loads, answers))
+
+    def step(self, to_repeat: dict[str, Any]) -> dict[str, Any]:
+        """The first process's times, with the tokens and the memory of all."""
+        answers = self.ask(to_repeat)
+        totals = {key: sum(answer[key] for answer in answers) for key in ("tokens", "peak_memory")}
+        completions = {prompt: ids for answer in answers for prompt, ids in answer["completions"].items()}
+        return answers[0] | totals | {"completions": completions}
+
+
+def launch_variables(processes: int) -> list[dict[str, str]]:
+    if processes == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
+    shared["OMP_NUM_THREADS"] = max((os.cpu_count() or 1) // processes, 1)
+    each = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(processes)]
+    return [{name: str(value) for name, value in variables.items()} for variables in each]
 
 
 def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) -> list[Steps]:
@@ -75,17 +103,17 @@ def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) 
             config = case.settings | case.workload.config
             config |= {
                 "per_device_train_batch_size": side.batch,
-                "gradient_accumulation_steps": case.workload.rows_per_step // side.batch,
+                "gradient_accumulation_steps": case.workload.rows_per_step // side.batch // case.processes,
                 "per_device_eval_batch_size": side.batch,
                 "max_steps": turns,
             }
             side_job = job | {"config": config | side.config | options.config, "forks_head": side.forks_head}
             side_job |= {"prompts": case.prompts, "groups_with_signal": case.groups_with_signal}
-            runs.append(TimedRun(stack, packages[side.package], side_job))
+            runs.append(TimedRun(stack, packages[side.package], side_job, case.processes))
         rounds = []
         for _ in range(turns):
-            baseline = runs[0].ask("{}")
-            rounds.append([baseline, *(run.ask(json.dumps(baseline["completions"])) for run in runs[1:])])
+            baseline = runs[0].step({})
+            rounds.append([baseline, *(run.step(baseline["completions"]) for run in runs[1:])])
     return [list(steps) for steps in zip(*rounds[1:], strict=True)]  # the first round warms up
 
 
@@ -119,6 +147,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--cases", nargs="+", choices=[*CASES, "all"], default=["long", "short"])
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random-layers", type=int, help="in place of --model, a Llama with random weights")
     parser.add_argument("--config", type=json.loads, default={}, help="trainer settings for every side, as JSON")
     parser.add_argument(
         "--data",
@@ -139,12 +168,18 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    print(f"{options.model}, {options.steps} timed steps, prompts from {options.data or 'a generator'}\n")
+    model = f"{options.random_layers} random layers" if options.random_layers else options.model
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
+    print(f"{model} on {device}, {options.steps} timed steps, prompts from {options.data or 'a generator'}\n")
     print_row(COLUMNS)
     print_row(["---"] * len(COLUMNS))
     with tempfile.TemporaryDirectory() as folder:
         packages = {"upstream": Path(folder), "fork": ROOT}
         Checkout(ROOT).upstream.extract(packages["upstream"])
+        if options.random_layers:
+            options.model = str(Path(folder, "model"))
+            texts = (str(row) for name in options.cases for row in CASES[name].workload.rows(options.data))
+            save_random_model(Path(options.model), texts, options.random_layers)
         for name in options.cases:
             results = measure(CASES[name], packages, options)
             for side, steps in zip(CASES[name].sides, results, strict=True):

@@ -222,6 +222,7 @@ def run(
             logging_steps=1,
             save_strategy="no",
             report_to="none",
+            ddp_backend="gloo" if "RANK" in os.environ and not torch.cuda.is_available() else None,
             **in_order,
             **config,
         )

@@ -3,11 +3,15 @@
 import os
 import sys
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 import torch
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from peft import LoraConfig
+from torch.distributed.tensor import DTensor
 
 import trl
 
@@ -22,8 +26,25 @@ ROWS = 12  # three groups of four, so that on two processes one group spans both
 ENDS = [EOS, 7, 8]
 
 
+@cache
+def allow_fsdp_on_cpu():
+    """Accelerate picks FSDP only for accelerators, and plain DDP otherwise. PyTorch's FSDP2 itself runs on a CPU."""
+    choose_engine = AcceleratorState.__init__
+
+    def choose_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        choose_engine(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = choose_fsdp
+
+
 def engine_settings(engine):
     settings = {"use_cpu": True, "ddp_backend": "gloo" if engine else None}
+    if engine == "fsdp2":
+        allow_fsdp_on_cpu()
+        # On a CPU, a full state dict has tensors that safetensors cannot write.
+        settings |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
     if engine and engine.startswith("zero"):
         os.environ["DS_ACCELERATOR"] = "cpu"
         os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
@@ -43,6 +64,8 @@ def engine_of(trainer):
     wrapped = trainer.model_wrapped
     if type(wrapped).__name__ == "DeepSpeedEngine":
         return f"zero{int(wrapped.zero_optimization_stage())}"
+    if isinstance(next(wrapped.parameters()), DTensor):
+        return "fsdp2"
     return "ddp" if isinstance(wrapped, torch.nn.parallel.DistributedDataParallel) else None
 
 
@@ -54,7 +77,9 @@ def observe(trainer, **more):
 
         gathered = deepspeed.zero.GatheredParameters(list(parameters.values()))
     with gathered:
-        weights = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+        weights = {
+            name: (p.full_tensor() if isinstance(p, DTensor) else p).detach().clone() for name, p in parameters.items()
+        }
     logs = [
         {key: value for key, value in entry.items() if not key.endswith(("time", "per_second"))}
         for entry in trainer.state.log_history[:-1]

@@ -1,4 +1,4 @@
-"""Two processes under DDP, ZeRO-2 and ZeRO-3 train and log as one process does, with the speed-ups on."""
+"""Two processes under DDP, ZeRO-2, ZeRO-3 and FSDP2 train and log as one process does, with the speed-ups on."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ from .tiny_models import relative_error, save_tiny_model
 
 
 # `make test` runs DDP and ZeRO-3, and `make test-engines` all.
-ENGINES = ["ddp", "zero2", "zero3"] if os.environ.get("ALL_ENGINES") else ["ddp", "zero3"]
+ENGINES = ["ddp", "zero2", "zero3", "fsdp2"] if os.environ.get("ALL_ENGINES") else ["ddp", "zero3"]
 KINDS = ["grpo", "rloo"]
 EVALUATING = {"eval_strategy": "steps", "pass_at_k": [2]}
 LIKE_ONE_PROCESS = {
@@ -58,7 +58,9 @@ def test_two_processes(engine, tmp_path, subtests):
                 torch.testing.assert_close(first["resumed"], first["whole"], atol=0, rtol=0)
                 continue
             torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
-            assert first.get("share_prompts", True) and not first.get("obstacle")
+            assert first.get("share_prompts", True)
+            if "obstacle" in first:
+                assert bool(first["obstacle"]) == (engine == "fsdp2")
             if name in ("server", "colocate"):
                 assert_vllm_served(kind, first)
             elif name == "LoRA":  # ZeRO-3 draws other initial adapters

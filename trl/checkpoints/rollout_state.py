@@ -9,6 +9,7 @@ from accelerate.utils import gather_object
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ..models.resharding import reshard
 from .tensor_files import load_nested, save_nested
 
 
@@ -75,6 +76,7 @@ def load_rollouts(checkpoint: str | None, args: Any) -> tuple[int, Batches | Non
 
 def _own_pieces(model: nn.Module) -> list[torch.Tensor]:
     """This process's part of each parameter, under ZeRO-3 or FSDP, or else all of it."""
+    reshard(model)
     return [
         parameter.to_local() if isinstance(parameter, DTensor) else vars(parameter).get("ds_tensor", parameter)
         for parameter in model.parameters()
