@@ -18,6 +18,11 @@ PROMPT_LENGTHS = [23, 4, 31, 1, 12, 17, 9, 26]
 MAX_COMPLETION_LENGTH = 14
 
 
+def switched_off(*switches):
+    """Settings that turn off those of the switches that this `trl` has. A change may be tested without the others."""
+    return dict.fromkeys(vars(trl.GRPOConfig).keys() & set(switches), False)
+
+
 def prompts():
     rng = random.Random(0)
     return Dataset.from_dict({"prompt": [as_text(random_words(rng, length)) for length in PROMPT_LENGTHS]})

@@ -18,7 +18,7 @@ from scripts.series.checkout import Checkout
 
 from .processes import run_elsewhere
 from .reward_training import pair_rows, reward_trainer
-from .scripted_training import make_trainer, prompts
+from .scripted_training import make_trainer, prompts, switched_off
 from .tiny_models import save_tiny_model
 
 
@@ -102,8 +102,8 @@ def test_two_processes_resume_exactly(llama, tmp_path):
 
 
 def plain_run(**job):
-    switches = {"share_prompts", "grouped_generation", "skip_zero_advantage"} & vars(trl.GRPOConfig).keys()
-    return run(**job, **dict.fromkeys(switches, False))[0], trl.__file__
+    switches = switched_off("share_prompts", "grouped_generation", "skip_zero_advantage")
+    return run(**job, **switches)[0], trl.__file__
 
 
 def test_upstream_opens_our_checkpoints_and_we_open_its(llama, tmp_path):

@@ -1,6 +1,7 @@
 """Training with `share_prompts`, against the same run without it."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from transformers import (
 
 from trl import GRPOTrainer, RLOOTrainer
 
+from . import scripted_training
 from .processes import run_elsewhere
 from .scripted_training import (
     MAX_COMPLETION_LENGTH,
@@ -25,7 +27,7 @@ from .scripted_training import (
     prompts,
     scripted_completion,
     summary_of_training,
-    train,
+    switched_off,
 )
 from .tiny_models import (
     DEVICE,
@@ -38,6 +40,10 @@ from .tiny_models import (
     tiny_tokenizer,
 )
 
+
+# These tests count forward passes, and skipping splits one in two.
+WHOLE_BATCHES = switched_off("skip_zero_advantage")
+train = partial(scripted_training.train, **WHOLE_BATCHES)
 
 both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
 ACCUMULATED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
@@ -329,7 +335,7 @@ def test_two_processes_have_the_same_gradients(llama, tmp_path):
     settings = {"model": llama, "use_cpu": True, "ddp_backend": "gloo", "activation_checkpointing": True, "beta": 0.1}
     # A group spans both processes, and truncated completions are empty.
     settings |= {"num_generations": 8, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 6}
-    settings |= {"mask_truncated_completions": True}
+    settings |= {"mask_truncated_completions": True} | WHOLE_BATCHES
     jobs = [settings | {"kind": kind, "share_prompts": share} for kind in ("grpo", "rloo") for share in (True, False)]
     for runs in run_elsewhere(summary_of_training, jobs, tmp_path, processes=2):
         for shared, plain in (runs[:2], runs[2:]):

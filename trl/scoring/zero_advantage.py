@@ -49,7 +49,8 @@ def skipping_zero_advantage(
         return score
     has_signal = (advantages.reshape(len(mask), -1) * mask != 0).any(1)
     # The processes exchange weights or gradients in every pass, so all of them split their batch or none does.
-    if accelerator.gather(has_signal.all().int()[None]).all():
+    all_have_signal = has_signal.all().int()[None]
+    if (all_have_signal if accelerator.num_processes == 1 else accelerator.gather(all_have_signal)).all():
         return score
     with_signal, without = has_signal.nonzero()[:, 0], (~has_signal).nonzero()[:, 0]
 
