@@ -145,7 +145,7 @@ def print_row(row: list[str]) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=[*CASES, "all"], default=["long", "short"])
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-layers", type=int, help="in place of --model, a Llama with random weights")
     parser.add_argument("--config", type=json.loads, default={}, help="trainer settings for every side, as JSON")

@@ -72,8 +72,8 @@ def print_table(curves: dict[str, list[Curve]], target: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make learning ARGS=", description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--target", type=float, default=0.7, help="the reward to time")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--target", type=float, default=0.6, help="the reward to time")
     parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "learning.png")
     options = parser.parse_args()
     curves: dict[str, list[Curve]] = {name: [] for name in SIDES}

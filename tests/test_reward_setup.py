@@ -139,6 +139,18 @@ def test_a_subclass_with_its_own_loss_chooses_its_own_head_and_batches():
     assert trains(reward_trainer(model, trainer_class=PerToken, trainer_kwargs={"data_collator": reordered([0])}))
 
 
+def test_a_subclass_may_give_its_collator_further_columns():
+    class WithStart(trl.RewardTrainer):
+        def _set_signature_columns_if_needed(self):
+            self._signature_columns = ["chosen_ids", "rejected_ids", "start"]
+
+    def collator(examples):
+        return collate([{side: [row["start"], *row[side]] for side in row.keys() - {"start"}} for row in examples])
+
+    rows = [row | {"start": 9} for row in pair_rows()]
+    assert trains(reward_trainer(tiny_reward_model(), rows, WithStart, {"data_collator": collator}))
+
+
 def test_each_wrong_turn_of_the_public_thread_gets_a_message_that_leads_to_training(tmp_path):
     name = save_tiny_model(tmp_path)
     tokenizer = tiny_tokenizer()

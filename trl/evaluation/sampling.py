@@ -20,7 +20,7 @@ _GREEDY = {"do_sample": False, "temperature": 1.0, "top_p": 1.0, "top_k": 50, "m
 
 
 def _own_settings(args: Any) -> dict[str, Any]:
-    settings = {name: vars(args)[f"{name}_eval"] for name in (*_DISTRIBUTION, "max_completion_length")}
+    settings = {name: getattr(args, f"{name}_eval") for name in (*_DISTRIBUTION, "max_completion_length")}
     return {name: value for name, value in settings.items() if value is not None}
 
 

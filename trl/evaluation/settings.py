@@ -31,7 +31,7 @@ def check_evaluation_settings(args: Any, vllm_returns_candidates: bool = False) 
             Whether training may run vLLM with `return_sampling_mask`, under which every request needs a `top_k`.
     """
     for name, (is_valid, valid_values) in _RULES.items():
-        value = vars(args)[name]
+        value = getattr(args, name)
         if value is not None and not (isinstance(value, int | float) and is_valid(value)):
             raise ValueError(f"`{name}` is {value!r}. Use {valid_values}, or leave it unset to follow training.")
     if vllm_returns_candidates and args.top_k_eval == 0 and args.temperature_eval != 0:

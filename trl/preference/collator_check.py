@@ -22,6 +22,8 @@ def check_collator(collator: Callable[[list[Any]], Any], dataset: Any, args: Any
         {key: value for key, value in example.items() if key in _COLUMNS or not args.remove_unused_columns}
         for example in islice(dataset, min(max(args.per_device_train_batch_size, evaluation_batch), _MOST_PAIRS))
     ]
+    if not all("chosen_ids" in example for example in examples):  # a subclass has prepared rows of its own
+        return
     pairs = [(_as_text(example["chosen_ids"]), _as_text(example["rejected_ids"])) for example in examples]
     name = getattr(collator, "__name__", type(collator).__name__)
     try:

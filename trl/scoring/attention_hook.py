@@ -84,8 +84,9 @@ def _after_attention(module: Any, args: Any, kwargs: dict[str, Any], output: Any
         module.config._attn_implementation = kwargs[_NAME].implementation
         if output is not None:
             raise RuntimeError(
-                f"`share_prompts` needs attention to go through transformers' `AttentionInterface`, but the forward "
-                f"of {type(module).__name__} has been replaced by one that does not. Set `share_prompts=False`."
+                f"Sharing a prompt needs attention to go through transformers' `AttentionInterface`, but the forward "
+                f"of {type(module).__name__} has been replaced by one that does not. Set `share_prompts=False`, and "
+                "in GRPO and RLOO `grouped_generation=False`."
             )
 
 
