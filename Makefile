@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERIES := $(BIN)/python -m scripts.series
 # Read from the environment, so that the shell never takes a name for a command.
-export CHANGE
+export CHANGE VERSION
 
-.PHONY: dev new save diff discard check test test-engines test-gpu lint example bench learning
+.PHONY: dev new save diff discard check check-series export rebase rebase-continue rebase-abort
+.PHONY: test test-engines test-vllm test-gpu lint example bench learning
 
 dev: .venv/installed
 	@$(SERIES) lay-out
@@ -19,20 +20,30 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
 	@touch $@
 
-new save: | $(BIN)/python
+new save export: | $(BIN)/python
 	@$(SERIES) $@ -- "$$CHANGE"
 
-diff discard: | $(BIN)/python
+rebase: | $(BIN)/python
+	@$(SERIES) $@ -- "$$VERSION"
+
+diff discard rebase-continue rebase-abort: | $(BIN)/python
 	@$(SERIES) $@
 
 check: dev
 	@$(SERIES) check
+
+check-series: check
+	@$(SERIES) $(ARGS) $@ -- "$$CHANGE"
 
 test: check
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 test-engines: check
 	ALL_ENGINES=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/test_engines.py $(ARGS)
+
+test-vllm: check
+	@$(BIN)/python -c 'import sys, importlib.util as u; u.find_spec("vllm") or sys.exit("error: install vLLM into .venv first.")'
+	$(BIN)/python -m pytest tests/test_real_vllm.py $(ARGS)
 
 test-gpu: check
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU. make test runs on a CPU.")'

@@ -91,7 +91,7 @@ def numbered_prompts(numbers):
     return Dataset.from_list([{"prompt": as_text([5] * (n % 7) + [n]), "number": n} for n in numbers])
 
 
-def policy_trainer(kind, model, engine, scripted=True, flat=(), lora=False, **config):
+def policy_trainer(kind, model, engine, scripted=True, flat=(), lora=False, compute_metrics=None, **config):
     """A row's completion and reward depend only on its prompt and its place in the group."""
 
     def places(rows):
@@ -116,6 +116,7 @@ def policy_trainer(kind, model, engine, scripted=True, flat=(), lora=False, **co
 
     extras = {"train_dataset": numbered_prompts(range(10, 22)), "eval_dataset": numbered_prompts(range(30, 35))}
     extras |= {"reward_funcs": reward, "peft_config": LoraConfig(target_modules="all-linear") if lora else None}
+    extras["compute_metrics"] = compute_metrics
     defaults = {"per_device_train_batch_size": ROWS // PROCESSES, "per_device_eval_batch_size": ROWS // PROCESSES}
     defaults |= {"shuffle_dataset": False, "beta": 0.0, "max_steps": 3, "activation_checkpointing": True}
     config = defaults | engine_settings(engine) | config

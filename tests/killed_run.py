@@ -33,7 +33,7 @@ def kill_during_save(point, step, **job):
 
 
 def _wait_to_be_killed():
-    print("\nwaiting", flush=True)
+    os.write(1, b"\nwaiting\n")
     signal.alarm(120)  # in case the test has died
     signal.pause()
 

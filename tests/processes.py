@@ -16,7 +16,7 @@ def run_elsewhere(function, jobs, folder, processes=1):
     subprocess.run(
         [sys.executable, *(launch if processes > 1 else []), "-m", "tests.processes"],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
+        env=os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{Path(__file__).parents[1]}"},
         check=True,
         timeout=300,
     )

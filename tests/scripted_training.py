@@ -2,7 +2,6 @@
 
 import os
 import random
-import tempfile
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +10,7 @@ from transformers import TrainerCallback
 
 import trl
 
-from .tiny_models import DEVICE, EOS, as_text, flat_gradient, random_words
+from .tiny_models import EOS, as_text, flat_gradient, random_words, short_run
 
 
 PROMPT_LENGTHS = [23, 4, 31, 1, 12, 17, 9, 26]
@@ -67,27 +66,11 @@ def make_trainer(kind, model, *, trainer_class=None, script=scripted_completion,
             completions = [script(rng) for _ in prompt_ids]
             return (completions, None, None) if kind == "grpo" else completions
 
-    defaults = {
-        "output_dir": os.path.join(tempfile.gettempdir(), "trl-tests"),
-        "use_cpu": DEVICE == "cpu",
-        "bf16": False,
-        "activation_checkpointing": False,
-        "num_generations": 4,
-        "per_device_train_batch_size": 8,
-        "max_completion_length": MAX_COMPLETION_LENGTH,
-        "max_steps": 2,
-        # Plain steps large enough to leave the old policy behind; Adam would magnify rounding in tiny gradients.
-        "optim": "sgd",
-        "learning_rate": 0.02,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
+    defaults = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": MAX_COMPLETION_LENGTH}
     torch.manual_seed(0)  # for adapters
     return ScriptedTrainer(
         model=model,
-        args=config_class(**(defaults | config)),
+        args=short_run(config_class, **defaults | config),
         **({"reward_funcs": varied_reward, "train_dataset": prompts()} | (trainer_kwargs or {})),
     )
 

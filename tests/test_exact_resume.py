@@ -3,7 +3,6 @@
 import logging
 import random
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,11 +13,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import trl
-from scripts.series.checkout import Checkout
 
 from .processes import run_elsewhere
 from .reward_training import pair_rows, reward_trainer
-from .scripted_training import make_trainer, prompts, switched_off
+from .scripted_training import make_trainer, prompts
 from .tiny_models import save_tiny_model
 
 
@@ -99,25 +97,6 @@ def test_two_processes_resume_exactly(llama, tmp_path):
     config |= {"steps_per_generation": 2, "beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}
     jobs = [config | {"kind": kind, "folder": tmp_path / kind} for kind in ("grpo", "rloo")]
     assert run_elsewhere(assert_resumes_exactly, jobs, tmp_path, processes=2) == [[None, None]] * 2
-
-
-def plain_run(**job):
-    switches = switched_off("share_prompts", "grouped_generation", "skip_zero_advantage")
-    return run(**job, **switches)[0], trl.__file__
-
-
-def test_upstream_opens_our_checkpoints_and_we_open_its(llama, tmp_path):
-    settings = [{"kind": kind, "model": llama, "num_iterations": 2, "max_steps": 4} for kind in ("grpo", "rloo")]
-    ours = [plain_run(**each, folder=tmp_path / f"our {each['kind']}")[0] for each in settings]
-    jobs = [each | {"folder": tmp_path / f"their {each['kind']}"} for each in settings]
-    jobs += [each | {"folder": tmp_path, "resume": tmp_path / f"our {each['kind']}/checkpoint-2"} for each in settings]
-    Checkout(Path(__file__).parents[1]).upstream.extract(tmp_path)
-    (theirs,) = run_elsewhere(plain_run, jobs, tmp_path)
-    for each, weights, (resumed_by_them, package) in zip(settings, ours, theirs[2:], strict=True):
-        assert Path(package).is_relative_to(tmp_path)
-        torch.testing.assert_close(resumed_by_them, weights, atol=0, rtol=0)
-        resumed_by_us, _ = plain_run(**each, folder=tmp_path, resume=tmp_path / f"their {each['kind']}/checkpoint-2")
-        torch.testing.assert_close(resumed_by_us, weights, atol=0, rtol=0)
 
 
 @both_trainers

@@ -132,7 +132,7 @@ def test_reward_evaluation_does_not_depend_on_the_batch_size(tmp_path, batch, st
     assert_logged(logged, scenarios.expected_reward_metrics(training=False))
 
 
-def test_two_processes_log_what_one_does(llama, tmp_path):
+def test_two_processes_log_what_one_does(llama, tmp_path, subtests):
     cases = []
 
     def case(scenario, expected, **job):
@@ -175,8 +175,8 @@ def test_two_processes_log_what_one_does(llama, tmp_path):
 
     for results in run_elsewhere(scenarios.run_scenario, [job for job, _ in cases], tmp_path, processes=2):
         for (job, expected), logged in zip(cases, results, strict=True):
-            print(job)
-            assert_logged(logged, expected, every_key=False)
+            with subtests.test(str(job)):
+                assert_logged(logged, expected, every_key=False)
 
 
 def numbered_prompts(*numbers):

@@ -112,7 +112,7 @@ def test_check_refuses_a_module_that_no_change_lists(fork):
 
 def test_check_refuses_a_header_that_is_not_filled_in(fork):
     fork.run("new", "third")
-    assert "Subject, Why, Upstream, Drop-when" in fork.refused("check")
+    assert "Subject, Why, Defaults, Upstream, Drop-when" in fork.refused("check")
 
 
 def test_check_refuses_a_patch_that_is_not_in_the_series(fork):
@@ -169,7 +169,7 @@ def test_a_deleted_file_is_laid_out_again(fork):
 
 def test_a_new_release_replaces_upstreams_files_but_not_ours(fork):
     fork.write("trl/c.py", "mine\n")
-    fork.publish("2.0", {"trl/a.py": LINES, "trl/c.py": "theirs\n"})
+    fork.pin(fork.publish("2.0", {"trl/a.py": LINES, "trl/c.py": "theirs\n"}))
     assert "trl/c.py" in fork.refused("lay-out")
     (fork.root / "trl/c.py").unlink()
     fork.run("lay-out")

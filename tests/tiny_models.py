@@ -1,4 +1,7 @@
-"""Random two-layer models and a tokenizer for them, so that no test needs a hub."""
+"""Random two-layer models and a tokenizer and training settings for them, so that no test needs a hub."""
+
+import os
+import tempfile
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -69,6 +72,27 @@ def save_tiny_model(folder, model_type="llama", **settings):
     tiny_model(model_type, **settings).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def short_run(config_class, **settings):
+    defaults = {
+        "output_dir": os.path.join(tempfile.gettempdir(), "trl-tests"),
+        "use_cpu": DEVICE == "cpu",
+        "bf16": False,
+        "activation_checkpointing": False,
+        "max_steps": 2,
+        # Plain steps large enough to leave the old policy behind; Adam would magnify rounding in tiny gradients.
+        "optim": "sgd",
+        "learning_rate": 0.02,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    settings = defaults | settings
+    if "activation_checkpointing" not in config_class.__dataclass_fields__:  # vLLM holds transformers back
+        settings["gradient_checkpointing"] = settings.pop("activation_checkpointing")
+    return config_class(**settings)
 
 
 def random_words(rng, count):

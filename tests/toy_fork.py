@@ -14,12 +14,12 @@ LINES = "".join(f"line_{number} = {number}\n" for number in range(1, 31))
 
 
 class ToyFork:
-    def __init__(self, folder):
+    def __init__(self, folder, files=None):
         self.root, self.index = folder / "a checkout", folder / "index"
         shutil.copytree(ROOT / "scripts", self.root / "scripts")
         shutil.copy(ROOT / "Makefile", self.root)
         self.write("patches/series.toml", "fork = 1\n")
-        self.publish("1.0", {"trl/a.py": LINES, "trl/data/b.txt": "b\n"})
+        self.pin(self.publish("1.0", files or {"trl/a.py": LINES, "trl/data/b.txt": "b\n"}))
         self.environment = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": self.index.as_uri()}
 
     def publish(self, version, files):
@@ -31,7 +31,10 @@ class ToyFork:
             info = f"trl-{version}.dist-info"
             archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: trl\nVersion: {version}\n")
             archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        self.write("upstream.txt", f"trl==={version} --hash=sha256:{hashlib.sha256(wheel.read_bytes()).hexdigest()}\n")
+        return f"trl==={version} --hash=sha256:{hashlib.sha256(wheel.read_bytes()).hexdigest()}\n"
+
+    def pin(self, requirement):
+        self.write("upstream.txt", requirement)
 
     def read(self, file):
         return (self.root / file).read_bytes().decode()
@@ -46,22 +49,22 @@ class ToyFork:
 
     def contents(self):
         files = [path for folder in ("trl", "patches") for path in (self.root / folder).rglob("*") if path.is_file()]
-        return {path: path.read_bytes() for path in files}
+        return {path: path.read_bytes() for path in [*files, self.root / "upstream.txt"]}
 
-    def _run(self, *arguments):
+    def attempt(self, *arguments):
         command = [sys.executable, "-m", "scripts.series", *arguments]
         environment = os.environ | self.environment
         return subprocess.run(command, cwd=self.root, env=environment, capture_output=True, text=True)
 
     def run(self, *arguments):
-        result = self._run(*arguments)
+        result = self.attempt(*arguments)
         assert result.returncode == 0, result.stderr
         return result.stdout
 
     def refused(self, *arguments):
         """The message of a command that must fail and change nothing."""
         before = self.contents()
-        result = self._run(*arguments)
+        result = self.attempt(*arguments)
         assert result.returncode == 1 and result.stderr.startswith("error: ") and "Traceback" not in result.stderr
         assert self.contents() == before
         return result.stderr

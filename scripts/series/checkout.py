@@ -72,17 +72,21 @@ class Checkout:
                 "file and lays out the new patches; then redo them from that file."
             ) from None
 
+    def _differing_on_disk(self, tree: str) -> set[str]:
+        return set(self.store.differing_files(self.store.snapshot(self.root, self._present(tree), base=tree), tree))
+
+    def _refuse_overwriting(self, tree: str) -> None:
+        for file in self._differing_on_disk(tree) - set(self.store.files(self._laid_out)):
+            raise SeriesError(f"Upstream now has a file named {file}, which would overwrite yours. Rename yours.")
+
     def _write(self, tree: str) -> None:
         """Make upstream's files on disk equal `tree`, and record the series as what they were laid out from."""
         files, known = set(self.store.files(tree)), set(self.store.files(self._laid_out))
-        present = set(self._present(tree))
-        changed = set(self.store.differing_files(self.store.snapshot(self.root, present, base=tree), tree))
-        for file in changed - known:
-            raise SeriesError(f"Upstream now has a file named {file}, which would overwrite yours. Rename yours.")
+        self._refuse_overwriting(tree)
         (self.root / "trl").mkdir(exist_ok=True)
         ignored = ["trl/.gitignore", *sorted(files)]
         (self.root / "trl/.gitignore").write_text("".join(f"{file.removeprefix('trl')}\n" for file in ignored))
-        self.store.write(tree, self.root, changed | (files - present))
+        self.store.write(tree, self.root, self._differing_on_disk(tree) | (files - set(self._present(tree))))
         for file in known - files:
             (self.root / file).unlink(missing_ok=True)
         names = [f"TRL {self.upstream.version}", *(change.name for change in self.manifest.changes)]
@@ -108,11 +112,21 @@ class Checkout:
                 f"Your edits touch lines of a change that comes after {name}, so nothing was saved. Save them into "
                 f"that change instead: {', '.join(change.name for change in changes[position + 1 :])}."
             )
-        for change, before, after in zip(changes[position:], new[position:], new[position + 1 :], strict=False):
-            change.write_diff(self.store.diff(before, after))
-        self.trees = new
-        self._write(edited)
+        self._become(new)
         return self.store.differing_files(old[-1], edited)
+
+    def move_to(self, pin: Path, trees: list[str]) -> None:
+        """Take `trees` as the series, on the release that `pin` names."""
+        self.upstream = Upstream(pin, cache=self.state)
+        self._become(trees)
+        shutil.copyfile(pin, self.root / "upstream.txt")
+
+    def _become(self, trees: list[str]) -> None:
+        self._refuse_overwriting(trees[-1])
+        for change, before, after in zip(self.manifest.changes, trees, trees[1:], strict=False):
+            change.write_diff(self.store.diff(before, after))
+        self.trees = trees
+        self._write(trees[-1])
 
     def discard(self) -> Path | None:
         """Lay the series out afresh, and return the file that the unsaved edits were moved into."""

@@ -9,7 +9,7 @@ from . import SeriesError
 
 
 MANIFEST = "patches/series.toml"
-HEADER_FIELDS = ("Why", "Upstream", "Drop-when")
+HEADER_FIELDS = ("Why", "Defaults", "Upstream", "Drop-when")
 PLACEHOLDER = "TODO"
 
 
@@ -19,6 +19,15 @@ class Change:
     needs: list[str]
     files: list[str]
     patch: Path
+
+    @property
+    def tests(self) -> list[str]:
+        return [file for file in self.files if file.startswith("tests/test_")]
+
+    @property
+    def fault(self) -> Path:
+        """A diff that breaks what the change's tests pin, where upstream has it right already."""
+        return self.patch.parent / "faults" / self.patch.name
 
     def read_patch(self) -> tuple[bytes, bytes]:
         """The patch's header, and its diff."""
@@ -31,13 +40,14 @@ class Change:
         draft.write_bytes(header + diff)
         draft.replace(self.patch)
 
+    def header_field(self, field: str) -> str:
+        """Its text on one line, or nothing if the header lacks it."""
+        found = re.search(rf"(?m)^{field}:(.*(?:\n .*)*)", self.read_patch()[0].decode())
+        return " ".join(found[1].split()) if found else ""
+
     def unwritten_header_fields(self) -> list[str]:
-        header = self.read_patch()[0].decode()
-        return [
-            field
-            for field in ("Subject", *HEADER_FIELDS)
-            if not re.search(rf"(?m)^{field}: (?!.*{PLACEHOLDER})\S", header)
-        ]
+        texts = {field: self.header_field(field) for field in ("Subject", *HEADER_FIELDS)}
+        return [field for field, text in texts.items() if not text or PLACEHOLDER in text]
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,17 @@ class Manifest:
                 "Or start one with `make new CHANGE=<name>`."
             )
         return names.index(name)
+
+    def one_or_all(self, name: str) -> list[Change]:
+        return [self.changes[self.position(name)]] if name else self.changes
+
+    def with_needs(self, change: Change) -> list[Change]:
+        """`change`, after all that it needs directly or not, in the order of the series."""
+        names = {change.name}
+        for each in reversed(self.changes):
+            if each.name in names:
+                names.update(each.needs)
+        return [each for each in self.changes if each.name in names]
 
     def append(self, name: str, author: str) -> Path:
         """Add an empty change at the end of the series, and return its patch file."""
