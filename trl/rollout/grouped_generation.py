@@ -28,7 +28,7 @@ def _setup_obstacle(args: Any, model: Any, is_sharded: bool) -> str | None:
     base = model.get_base_model() if is_peft_model(model) else model
     if is_sharded:
         return "the weights stay sharded during generation, so every process must take the same steps"
-    if obstacle := model_obstacle(model) or run_obstacle(args, aux_loss=False, entropy_quantile=1.0):
+    if obstacle := model_obstacle(model) or run_obstacle(args):
         return obstacle
     if type(base).generate is not GenerationMixin.generate or "generate" in vars(base):
         return f"{type(base).__name__} has a `generate` of its own"

@@ -55,7 +55,11 @@ _OLDEST_TRANSFORMERS = Version("5.0.0")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def run_obstacle(args: TrainingArguments, aux_loss: bool, entropy_quantile: float) -> str | None:
+def is_compiled(args: TrainingArguments) -> bool:
+    return args.torch_compile or args.device.type not in ("cpu", "cuda", "mps", "xpu")
+
+
+def run_obstacle(args: TrainingArguments, aux_loss: bool = False, entropy_quantile: float = 1.0) -> str | None:
     if Version(transformers.__version__) < _OLDEST_TRANSFORMERS:
         return f"it needs transformers {_OLDEST_TRANSFORMERS} or newer"
     if aux_loss:
@@ -64,7 +68,7 @@ def run_obstacle(args: TrainingArguments, aux_loss: bool, entropy_quantile: floa
         return "`top_entropy_quantile` compares entropies that tie within a group, and packing rounds them apart"
     if args.neftune_noise_alpha:
         return "NEFTune draws its noise for each copy of a prompt"
-    if args.torch_compile or args.device.type not in ("cpu", "cuda", "mps", "xpu"):
+    if is_compiled(args):
         return "the model is compiled for each input shape, and packed rows have ever new lengths"
     if args.parallelism_config is not None and args.parallelism_config.tp_enabled:
         return "it does not support tensor parallelism"

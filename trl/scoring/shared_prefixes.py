@@ -33,7 +33,7 @@ def _rows_up_to_their_score(inputs: dict[str, Any], pad_token_id: int) -> list[l
     return [row[: end + 1] for row, (end,) in zip(ids.tolist(), last.tolist(), strict=True)]
 
 
-def _head_obstacle(model: Any) -> str | None:
+def head_obstacle(model: Any) -> str | None:
     model = model.get_base_model() if is_peft_model(model) else model
     if not type(model).forward.__module__.startswith("transformers.") or "score" not in dict(model.named_children()):
         return f"{type(model).__name__} does not score a sequence by its last token with transformers' own head"
@@ -44,7 +44,7 @@ def _head_obstacle(model: Any) -> str | None:
 
 def enable_prefix_sharing(args: TrainingArguments, model: nn.Module) -> bool:
     """Allow [`score_with_shared_prefixes`] for a sequence classifier if it is exact, and log which path will run."""
-    return enable_prompt_sharing(args, model, None, aux_loss=False, head_obstacle=_head_obstacle(model))
+    return enable_prompt_sharing(args, model, None, aux_loss=False, head_obstacle=head_obstacle(model))
 
 
 def score_with_shared_prefixes(model: nn.Module, inputs: dict[str, Any]) -> SequenceClassifierOutputWithPast | None:
@@ -53,7 +53,7 @@ def score_with_shared_prefixes(model: nn.Module, inputs: dict[str, Any]) -> Sequ
 
     Args:
         model (`torch.nn.Module`):
-            Sequence classifier with one label, which may be wrapped for distributed training.
+            Sequence classifier, whose first label is scored. It may be wrapped for distributed training.
         inputs (`dict[str, Any]`):
             `input_ids` and `attention_mask` of shape `(batch, length)`.
 

@@ -59,8 +59,12 @@ def enable_prompt_sharing(
         logger.warning(f"share_prompts: off, because {obstacle}. Each completion gets its own copy of the prompt.")
         return False
     logger.warning("share_prompts: on, so a prompt goes through the model once for its completions in a batch.")
-    _checked_models.update(each.get_base_model() if is_peft_model(each) else each for each in models)
+    allow_sharing(*models)
     return True
+
+
+def allow_sharing(*models: Any) -> None:
+    _checked_models.update(each.get_base_model() if is_peft_model(each) else each for each in models)
 
 
 def checked_model(wrapped: nn.Module) -> nn.Module | None:

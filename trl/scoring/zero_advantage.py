@@ -12,6 +12,8 @@ from accelerate import Accelerator, DistributedType
 from accelerate.logging import get_logger
 from transformers import TrainingArguments
 
+from .exactness import is_compiled
+
 
 logger = get_logger(__name__)
 
@@ -20,8 +22,7 @@ Scores = tuple[torch.Tensor, Any, Any]  # log-probabilities, entropies, auxiliar
 
 def enable_skipping(args: TrainingArguments, obstacles: dict[str, bool]) -> bool:
     """Log whether rows will be skipped. `obstacles` has the trainer's own reasons against it, and which hold."""
-    is_compiled = args.torch_compile or args.device.type not in ("cpu", "cuda", "mps", "xpu")
-    obstacles = obstacles | {"a model that is compiled for each batch size": is_compiled}
+    obstacles = obstacles | {"a model that is compiled for each batch size": is_compiled(args)}
     if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
         logger.warning(f"skip_zero_advantage: off, because of {obstacle}.")
         return False
