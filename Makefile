@@ -5,7 +5,7 @@ SERIES := $(BIN)/python -m scripts.series
 export CHANGE VERSION
 
 .PHONY: dev new save diff discard check check-series export rebase rebase-continue rebase-abort
-.PHONY: test test-engines test-vllm test-gpu lint example bench learning
+.PHONY: test test-engines test-vllm test-gpu lint example bench chart learning
 
 dev: .venv/installed
 	@$(SERIES) lay-out
@@ -61,6 +61,9 @@ example: dev
 
 bench: check
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+chart: dev
+	$(BIN)/python -m benchmarks.chart
 
 learning: check
 	$(BIN)/python -m benchmarks.learning $(ARGS)

@@ -9,7 +9,6 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import torch
@@ -17,25 +16,13 @@ import torch
 from scripts.series.checkout import Checkout
 
 from .cases import CASES, Case
+from .commands import COMMANDS, time_command
 from .random_model import save_random_model
+from .table import Steps, print_comparison, print_heading
 
 
 ROOT = Path(__file__).resolve().parents[1]
 DEFAULT_DATA = ROOT.parent / "shared" / "data"
-COLUMNS = [
-    "case",
-    "side",
-    "tokens",
-    "gradient norm",
-    "prefill (s)",
-    "rollout (s)",
-    "scoring (s)",
-    "update (s)",
-    "step (s)",
-]
-COLUMNS += ["peak (GiB)", "rollout", "scoring and update", "whole step", "peak memory"]
-
-Steps = list[dict[str, float]]
 
 
 class TimedRun:
@@ -94,7 +81,9 @@ def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) 
     job = {
         "trainer": case.trainer,
         "task": case.task,
-        "model": options.model,
+        "model": case.model or options.model,
+        "lora": case.lora,
+        "has_reward_model": case.has_reward_model,
         "rows": case.workload.rows(options.data),
     }
     with ExitStack() as stack:
@@ -117,34 +106,9 @@ def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) 
     return [list(steps) for steps in zip(*rounds[1:], strict=True)]  # the first round warms up
 
 
-def speed_up(baseline: Steps, steps: Steps, phase: str) -> str:
-    if phase not in steps[0] or (phase == "training" and not {"scoring", "rollout"} <= steps[0].keys()):
-        return ""
-    total = sum(step[phase] for step in baseline) / sum(step[phase] for step in steps)
-    by_step = [theirs[phase] / ours[phase] for theirs, ours in zip(baseline, steps, strict=True)]
-    return f"{total:.2f}x ({min(by_step):.2f}–{max(by_step):.2f})"
-
-
-def cells(baseline: Steps, steps: Steps) -> list[str]:
-    peak = steps[-1]["peak_memory"]
-    ratios = [speed_up(baseline, steps, phase) for phase in ("rollout", "training", "step")]
-    ratios.append(f"{peak / baseline[-1]['peak_memory']:.0%}")
-    averaged = ("grad_norm", "prefill", "rollout", "scoring", "update", "step")
-    return [
-        f"{sum(step['tokens'] for step in steps):.0f}",
-        *(f"{mean(step[key] for step in steps):.2f}" if key in steps[0] else "" for key in averaged),
-        f"{peak / 2**30:.1f}",
-        *([""] * len(ratios) if steps is baseline else ratios),
-    ]
-
-
-def print_row(row: list[str]) -> None:
-    print(f"| {' | '.join(row)} |", flush=True)
-
-
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=[*CASES, "all"], default=["long", "short"])
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, *COMMANDS, "all"], default=["long", "short"])
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-layers", type=int, help="in place of --model, a Llama with random weights")
@@ -159,8 +123,8 @@ def parse_options() -> argparse.Namespace:
     if options.steps < 1:
         parser.error("--steps must be at least 1")
     if "all" in options.cases:
-        options.cases = list(CASES)
-    for file in {CASES[name].workload.file for name in options.cases}:
+        options.cases = [*CASES, *COMMANDS]
+    for file in {CASES[name].workload.file for name in options.cases if name in CASES}:
         if options.data is not None and not (options.data / file).is_file():
             parser.error(f"{options.data} has no {file}")
     return options
@@ -171,19 +135,25 @@ def main() -> None:
     model = f"{options.random_layers} random layers" if options.random_layers else options.model
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
     print(f"{model} on {device}, {options.steps} timed steps, prompts from {options.data or 'a generator'}\n")
-    print_row(COLUMNS)
-    print_row(["---"] * len(COLUMNS))
+    print_heading()
     with tempfile.TemporaryDirectory() as folder:
         packages = {"upstream": Path(folder), "fork": ROOT}
         Checkout(ROOT).upstream.extract(packages["upstream"])
         if options.random_layers:
             options.model = str(Path(folder, "model"))
-            texts = (str(row) for name in options.cases for row in CASES[name].workload.rows(options.data))
+            texts = (
+                str(row)
+                for name in sorted(CASES.keys() & options.cases)
+                for row in CASES[name].workload.rows(options.data)
+            )
             save_random_model(Path(options.model), texts, options.random_layers)
         for name in options.cases:
-            results = measure(CASES[name], packages, options)
-            for side, steps in zip(CASES[name].sides, results, strict=True):
-                print_row([name, str(side), *cells(results[0], steps)])
+            if name in COMMANDS:
+                sides, results = list(packages), time_command(name, list(packages.values()), options)
+            else:
+                sides, results = list(map(str, CASES[name].sides)), measure(CASES[name], packages, options)
+            for side, steps in zip(sides[1:], results[1:], strict=True):
+                print_comparison(name, sides[0], side, results[0], steps)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,9 @@ from unittest.mock import patch
 import pyarrow.compute as pc
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from torch.nn.utils.rnn import pad_sequence
-from transformers import TrainerCallback
+from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 import trl
 import trl.trainer.utils
@@ -47,6 +48,8 @@ class StepRecorder:
         self.answers = answers
         self.rows_with_signal = sys.maxsize
         self.step: dict[str, float] = defaultdict(float)
+        self.to_repeat: dict[str, list[list[int]]] = {}  # by prompt
+        self.completions: dict[str, list[list[int]]] = defaultdict(list)
 
     def answer(self, **fields: Any) -> None:
         print(json.dumps(fields), file=self.answers, flush=True)
@@ -57,8 +60,8 @@ class StepRecorder:
     def begin(self) -> None:
         if not (line := sys.stdin.readline()):
             sys.exit()
-        self.to_repeat: dict[str, list[list[int]]] = json.loads(line)  # by prompt
-        self.completions: dict[str, list[list[int]]] = defaultdict(list)
+        self.to_repeat = json.loads(line)
+        self.completions.clear()
         self.step.clear()
         self.started = clock()
 
@@ -96,8 +99,7 @@ class TrainingSteps(TrainerCallback):
 
     def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:  # type: ignore[override]
         if "grad_norm" in logs:
-            step = self.recorder.step
-            self.recorder.report(grad_norm=logs["grad_norm"], update=step["training"] - step["scoring"])
+            self.recorder.report(grad_norm=logs["grad_norm"])
 
 
 def give_upstream_the_forks_head() -> None:
@@ -113,7 +115,7 @@ def repeating(recorder: StepRecorder, prompts: list[Any]) -> Iterator[None]:
     except ImportError:  # upstream
         yield
         return
-    next_scores, draw, prefill = loop.next_scores, loop.draw, loop.prefill
+    next_scores, draw = loop.next_scores, loop.draw
     wanted: list[torch.Tensor] = []
     if recorder.to_repeat:
         completions = [torch.tensor(recorder.to_repeat[str(prompt)].pop(0)) for prompt in prompts]
@@ -128,15 +130,12 @@ def repeating(recorder: StepRecorder, prompts: list[Any]) -> Iterator[None]:
         tokens = draw(scores)
         return wanted.pop() if wanted else tokens
 
-    with patch.multiple(loop, next_scores=noting_the_rows, draw=replaced, prefill=recorder.phase("prefill")(prefill)):
+    with patch.multiple(loop, next_scores=noting_the_rows, draw=replaced):
         yield
 
 
 def timed_trainer_class(recorder: StepRecorder, trainer_class: Any) -> Any:
     class TimedPolicyTrainer(trainer_class):
-        def __init__(self, **kwargs: Any) -> None:
-            super().__init__(reward_funcs=recorder.reward, **kwargs)
-
         def _generate(self, prompts: list[Any]) -> Any:
             with repeating(recorder, prompts), recorder.phase("rollout"):
                 output = super()._generate(prompts)
@@ -145,15 +144,10 @@ def timed_trainer_class(recorder: StepRecorder, trainer_class: Any) -> Any:
                 recorder.step["tokens"] += len(ids)
             return output
 
-        def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
-            with recorder.phase("scoring"):
-                return super()._get_per_token_logps_and_entropies(*args, **kwargs)
-
     class TimedRewardTrainer(trainer_class):
         def compute_loss(self, model: Any, inputs: Any, **kwargs: Any) -> Any:
             recorder.step["tokens"] += int(inputs["attention_mask"].sum())
-            with recorder.phase("scoring"):
-                return super().compute_loss(model, inputs, **kwargs)
+            return super().compute_loss(model, inputs, **kwargs)
 
     return TimedRewardTrainer if trainer_class is trl.RewardTrainer else TimedPolicyTrainer
 
@@ -191,6 +185,19 @@ def time_preparation(recorder: StepRecorder, trainer: Any, rows: list[dict[str, 
         recorder.report(tokens=tokens)
 
 
+def time_saving(recorder: StepRecorder, trainer: Any) -> None:
+    """In the middle of a generation batch, where the fork also saves the completions."""
+    turns, trainer.args.max_steps = trainer.args.max_steps, 1
+    trainer.remove_callback(TrainingSteps)
+    trainer.train()
+    recorder.ready()
+    for _ in range(turns):
+        recorder.begin()
+        trainer._save_checkpoint(trainer.model, None)
+        recorder.end()
+        recorder.report()
+
+
 def run(
     recorder: StepRecorder,
     trainer: str,
@@ -201,6 +208,8 @@ def run(
     forks_head: bool,
     prompts: int,
     groups_with_signal: int | None,
+    lora: dict[str, Any] | None,
+    has_reward_model: bool,
 ) -> None:
     trainer_class, config_class = {
         "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
@@ -212,6 +221,18 @@ def run(
         recorder.rows_with_signal = groups_with_signal * config["num_generations"]
     if forks_head and not torch.cuda.is_available():
         give_upstream_the_forks_head()
+
+    extras: dict[str, Any] = {
+        "peft_config": LoraConfig(**lora) if lora else None,
+        "callbacks": [TrainingSteps(recorder)],
+    }
+    torch.manual_seed(0)  # for new heads and adapters
+    if has_reward_model:
+        extras["reward_funcs"] = AutoModelForSequenceClassification.from_pretrained(
+            model, num_labels=1, dtype="bfloat16"
+        )
+    elif trainer != "reward":
+        extras["reward_funcs"] = recorder.reward
 
     with tempfile.TemporaryDirectory() as output_dir:
         args = config_class(
@@ -227,12 +248,14 @@ def run(
             **config,
         )
         timed = timed_trainer_class(recorder, trainer_class)(
-            model=model, args=args, train_dataset=Dataset.from_list(rows), callbacks=[TrainingSteps(recorder)]
+            model=model, args=args, train_dataset=Dataset.from_list(rows), **extras
         )
         if task in ("evaluate", "roll out"):
             time_batches(recorder, timed, task, prompts)
         elif task == "prepare":
             time_preparation(recorder, timed, rows)
+        elif task == "save":
+            time_saving(recorder, timed)
         else:
             if task == "train by length":
                 timed.train_dataset = sorted_by_length(timed)

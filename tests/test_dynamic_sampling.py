@@ -144,7 +144,7 @@ def test_after_the_last_round_it_goes_on_with_what_there_is_and_says_so(kind, ll
 @both_trainers
 def test_evaluation_keeps_every_group(kind, llama):
     result = run(kind, llama, max_steps=1, eval_strategy="steps", per_device_eval_batch_size=16)
-    assert result["trained"][-1][::4] == result["rounds"][-1][::4] == [10, 11, 12, 13]
+    assert result["trained"][-1] == result["rounds"][-1] and sorted(result["trained"][-1][::4]) == [10, 11, 12, 13]
     assert not any("dynamic" in key for key in result["logs"][-1])
 
 

@@ -66,7 +66,7 @@ def train_and_evaluate(kind, model, **settings):
     settings |= {"num_generations_eval": 2, "max_completion_length_eval": 6, "temperature_eval": 0}
     # A second round replaces prompt 10, and none is left for the others, so the second step keeps a flat group.
     settings |= {"dynamic_sampling": True, "dynamic_sampling_max_rounds": 2, "flat": (10, 13, 14, 15, 16, 17)}
-    settings |= {"learning_rate": 2.0 if "lora" in settings else 0.5, "max_grad_norm": 0}  # far enough to show
+    settings |= {"learning_rate": 1.0 if "lora" in settings else 0.5, "max_grad_norm": 0}  # far enough to show
     trainer = policy_trainer(kind, model, None, scripted=False, compute_metrics=keep, **settings)
     trainer.train()
     trainer.evaluate()
@@ -96,6 +96,7 @@ def test_training_and_evaluation(kind, mode, model, tmp_path, request):
         assert all(logs["sampling/sampling_logp_difference/max"] < 0.1 for logs in run["training"])
 
     greedy, sampled, sampled_again = run["completions"]
-    assert len(greedy) == 5 * 2 and max(map(len, greedy)) == 6 and greedy[::2] == greedy[1::2]
+    assert len(greedy) == 5 * 2 and greedy[::2] == greedy[1::2]
     assert run["shortfall"]["trained"] < 0.1 < 0.5 < run["shortfall"]["initial"]
+    assert max(map(len, greedy + sampled)) == 6
     assert sampled == sampled_again and sampled[::2] != sampled[1::2]

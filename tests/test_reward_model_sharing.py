@@ -39,7 +39,12 @@ def one_by_one(judge):
 @both_trainers
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"num_labels": 3}, {"model_type": "gpt2", "resid_pdrop": 0.5}, {"model_type": "mistral", "sliding_window": 4}],
+    [
+        {},
+        {"num_labels": 3},
+        {"model_type": "gpt2", "resid_pdrop": 0.5},
+        {"model_type": "mistral", "sliding_window": 4},
+    ],
     ids=["llama", "several labels", "dropout that is off", "sliding window"],
 )
 def test_each_prefix_is_read_once_for_the_rewards_of_rows_scored_alone(kind, llama, settings):

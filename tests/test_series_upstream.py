@@ -1,9 +1,13 @@
 """Checking, exporting and rebasing the series, through their commands."""
 
+import re
 import subprocess
 import sys
 
 import pytest
+
+from scripts.series.checkout import Checkout
+from scripts.series.subsets import Subsets
 
 from .toy_fork import LINES, ROOT, ToyFork
 
@@ -169,3 +173,13 @@ def test_a_change_that_upstream_has_absorbed_is_reported(fork, their_line):
 @pytest.mark.parametrize(("version", "message"), [("", "VERSION="), ("9.9", "Could not download TRL 9.9")])
 def test_a_rebase_needs_a_release_that_exists(fork, version, message):
     assert message in fork.refused("rebase", version)
+
+
+def test_the_list_of_changes_has_each_with_its_needs_and_size():
+    checkout = Checkout(ROOT)
+    page, subsets = (ROOT / "docs/changes.md").read_text(encoding="utf-8"), Subsets(checkout)
+    listed = re.findall(r"(?m)^\| `([a-z-]+)` \|.*\|(.*)\| (\d+) \|$", page)
+    assert [(name, re.findall(r"[a-z-]+", needs), int(size)) for name, needs, size in listed] == [
+        (change.name, change.needs, subsets.added_lines(change.name)) for change in checkout.manifest.changes
+    ]
+    assert f"{sum(int(size) for *_, size in listed)} lines" in page

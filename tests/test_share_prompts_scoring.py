@@ -203,8 +203,9 @@ def test_a_vocabulary_of_several_head_tiles_is_exact():
     assert_exact(prepared(tiny_model(vocab_size=5000)))
 
 
-def test_candidate_sets_follow_their_tokens():
-    model = prepared(tiny_model())
+@pytest.mark.parametrize("dropout", [0.0, 1e-12], ids=["packed", "padded"])
+def test_candidate_sets_follow_their_tokens(dropout):
+    model = prepared(tiny_model(attention_dropout=dropout))
     batch, completion_length = padded_batch()
     tokens = batch["input_ids"]
     support_ids = torch.stack([tokens, (tokens + 7) % VOCABULARY], dim=-1)

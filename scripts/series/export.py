@@ -15,7 +15,7 @@ class PullRequests:
         self.checkout, self.store, self.subsets = checkout, checkout.store, Subsets(checkout)
         # Upstream wants its notice at the top of every Python file.
         opening = self.store.lines(self.subsets.plain, "trl/__init__.py")
-        self.notice = b"".join(takewhile(lambda line: line.startswith(b"#"), opening))
+        self.notice = b"".join([*takewhile(lambda line: line.startswith(b"#"), opening)])
 
     def _placed(self, file: str) -> tuple[str, bytes]:
         content = (self.checkout.root / file).read_bytes()

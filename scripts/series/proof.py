@@ -17,6 +17,7 @@ from .store import Clone, GitError
 
 
 _PYTEST_PASSED, _PYTEST_FAILED = 0, 1  # any other code means that the tests did not run
+_PYTEST_OPTIONS = ["--quiet", "--exitfirst", "--tb=short", "--show-capture=no", "--disable-warnings"]
 _RUFF_SETTINGS = Path(__file__).with_name("upstream_ruff.toml")
 
 
@@ -59,7 +60,7 @@ class _Trial:
     def _test(self, folder: Path, expected: int) -> str | None:
         (folder / "tests" / "__init__.py").touch()  # upstream has one
         result = subprocess.run(
-            [sys.executable, "-m", "pytest", "--quiet", "--exitfirst", "--tb=short", *self.change.tests],
+            [sys.executable, "-m", "pytest", *_PYTEST_OPTIONS, *self.change.tests],
             cwd=folder,
             env=os.environ | {"PYTHONPATH": str(folder), "OMP_NUM_THREADS": "1"},
             capture_output=True,

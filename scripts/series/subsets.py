@@ -5,6 +5,7 @@ takes two insertions at one place for a conflict. Here every line that a file ev
 change that added it and the one that removed it, so any set of changes can be read off.
 """
 
+import ast
 from dataclasses import dataclass
 
 from . import SeriesError
@@ -17,6 +18,15 @@ class _Line:
     text: bytes
     added_by: str | None
     removed_by: str | None = None
+
+
+def _help_lines(source: bytes) -> set[int]:
+    numbers: set[int] = set()
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Expr(value=ast.Constant(value=str())) | ast.keyword(arg="metadata"):
+                numbers.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    return numbers
 
 
 class Subsets:
@@ -38,6 +48,15 @@ class Subsets:
                 lines[place].removed_by = name
             end = places[removed.stop - 1] + 1 if removed.stop else 0
             lines[end:end] = [_Line(text, name) for text in new[added]]
+
+    def added_lines(self, name: str) -> int:
+        """How many lines the change adds to upstream's files, docstrings and help texts aside."""
+        count = 0
+        for file, lines in self.files.items():
+            present = [line for line in lines if line.removed_by is None]
+            texts = _help_lines(b"".join(line.text for line in present)) if file.endswith(".py") else set()
+            count += sum(line.added_by == name for number, line in enumerate(present, 1) if number not in texts)
+        return count
 
     def tree(self, names: list[str]) -> str:
         chosen, contents = {None, *names}, {}

@@ -7,7 +7,7 @@ from accelerate.logging import get_logger
 from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 
-from .exactness import model_obstacle, noise_obstacle, run_obstacle
+from .exactness import model_obstacle, run_obstacle
 from .shared_prefixes import head_obstacle, score_with_shared_prefixes
 from .shared_prompts import allow_sharing, checked_model
 
@@ -20,15 +20,14 @@ def enable_reward_sharing(args: TrainingArguments, reward_funcs: list[Any], name
     for name, model in zip(names, reward_funcs, strict=True):
         if not isinstance(model, PreTrainedModel):
             continue
-        obstacle = model_obstacle(model) or head_obstacle(model) or run_obstacle(args)
-        if obstacle := obstacle or (model.training and noise_obstacle(model)):
+        if obstacle := model_obstacle(model) or head_obstacle(model) or run_obstacle(args):
             logger.warning(f"share_prompts: off for the reward model {name}, because {obstacle}.")
         else:
             logger.warning(f"share_prompts: on for the reward model {name}.")
             allow_sharing(model)
 
 
-def reward_model_scores(model: nn.Module, inputs: dict[str, Any], share_prompts: bool) -> torch.Tensor:
+def reward_model_scores(model: nn.Module, inputs: dict[str, Any], args: Any) -> torch.Tensor:
     """The first label's score for each row of `inputs`. `model` may be wrapped for distributed training."""
-    outputs = score_with_shared_prefixes(model, inputs) if share_prompts and checked_model(model) else None
+    outputs: Any = score_with_shared_prefixes(model, inputs) if args.share_prompts and checked_model(model) else None
     return (model(**inputs) if outputs is None else outputs).logits[:, 0]
