@@ -60,7 +60,7 @@ class TimedRun:
     def step(self, to_repeat: dict[str, Any]) -> dict[str, Any]:
         """The first process's times, with the tokens and the memory of all."""
         answers = self.ask(to_repeat)
-        totals = {key: sum(answer[key] for answer in answers) for key in ("tokens", "peak_memory")}
+        totals = {key: sum(answer.get(key, 0) for answer in answers) for key in ("tokens", "peak_memory")}
         completions = {prompt: ids for answer in answers for prompt, ids in answer["completions"].items()}
         return answers[0] | totals | {"completions": completions}
 

@@ -15,7 +15,9 @@ from torch import nn
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
-_FEWEST_TOKENS = 8  # making the copies costs about as much as they save over this many steps
+# Making the copies costs about as much as they save over this many steps.
+_FEWEST_TOKENS = 8
+_FEWEST_TOKENS_TO_REPACK = 24
 
 
 def _can_repack(weight: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -24,9 +26,9 @@ def _can_repack(weight: torch.Tensor, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _prepared(linear: nn.Linear, dtype: torch.dtype, rows: int) -> Forward:
+def _prepared(linear: nn.Linear, dtype: torch.dtype, rows: int, tokens: int) -> Forward:
     weight, bias = linear.weight.to(dtype), None if linear.bias is None else linear.bias.to(dtype)
-    if not _can_repack(weight, dtype):
+    if tokens < _FEWEST_TOKENS_TO_REPACK or not _can_repack(weight, dtype):
         return lambda inputs: F.linear(inputs, weight, bias)
     # The operators that `torch.compile` uses for frozen weights.
     weight, multiply = (
@@ -36,12 +38,12 @@ def _prepared(linear: nn.Linear, dtype: torch.dtype, rows: int) -> Forward:
     return lambda inputs: multiply(inputs if inputs.dtype is dtype else inputs.to(dtype), weight, bias, "none", [], "")
 
 
-def _prepare_at_first_call(linear: nn.Linear) -> Forward:
+def _prepare_at_first_call(linear: nn.Linear, tokens: int) -> Forward:
     # Only then is it known whether autocast is on, and an adapter that is switched off is never copied.
     def forward(inputs: torch.Tensor) -> torch.Tensor:
         device = linear.weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else linear.weight.dtype
-        vars(linear)["forward"] = _prepared(linear, dtype, inputs.numel() // inputs.size(-1))
+        vars(linear)["forward"] = _prepared(linear, dtype, inputs.numel() // inputs.size(-1), tokens)
         return linear.forward(inputs)
 
     return forward
@@ -72,7 +74,7 @@ def prepared_linears(model: nn.Module, tokens: int) -> Iterator[None]:
         linears = []
     try:
         for linear in linears:
-            vars(linear)["forward"] = _prepare_at_first_call(linear)
+            vars(linear)["forward"] = _prepare_at_first_call(linear, tokens)
         yield
     finally:
         for linear in linears:
