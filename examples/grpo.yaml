@@ -9,7 +9,8 @@ output_dir: outputs/grpo-example
 num_generations: 8
 per_device_train_batch_size: 32
 max_completion_length: 12
-learning_rate: 2.0e-5
+learning_rate: 6.0e-5
+lr_scheduler_type: constant
 max_steps: 30
 logging_steps: 5
 

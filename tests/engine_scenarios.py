@@ -17,7 +17,7 @@ import trl
 
 from .reward_training import pair_rows, reward_trainer
 from .scripted_training import make_trainer
-from .tiny_models import EOS, as_text
+from .tiny_models import EOS, as_text, tiny_tokenizer
 from .vllm_stand_in import vllm_stand_in
 
 
@@ -91,7 +91,9 @@ def numbered_prompts(numbers):
     return Dataset.from_list([{"prompt": as_text([5] * (n % 7) + [n]), "number": n} for n in numbers])
 
 
-def policy_trainer(kind, model, engine, scripted=True, flat=(), lora=False, compute_metrics=None, **config):
+def policy_trainer(
+    kind, model, engine, scripted=True, flat=(), lora=False, judge=None, compute_metrics=None, **config
+):
     """A row's completion and reward depend only on its prompt and its place in the group."""
 
     def places(rows):
@@ -117,6 +119,8 @@ def policy_trainer(kind, model, engine, scripted=True, flat=(), lora=False, comp
     extras = {"train_dataset": numbered_prompts(range(10, 22)), "eval_dataset": numbered_prompts(range(30, 35))}
     extras |= {"reward_funcs": reward, "peft_config": LoraConfig(target_modules="all-linear") if lora else None}
     extras["compute_metrics"] = compute_metrics
+    if judge:
+        extras |= {"reward_funcs": [reward, judge], "reward_processing_classes": [None, tiny_tokenizer()]}
     defaults = {"per_device_train_batch_size": ROWS // PROCESSES, "per_device_eval_batch_size": ROWS // PROCESSES}
     defaults |= {"shuffle_dataset": False, "beta": 0.0, "max_steps": 3, "activation_checkpointing": True}
     config = defaults | engine_settings(engine) | config

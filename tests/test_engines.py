@@ -32,6 +32,7 @@ def jobs_for(model, reward_model, folder):
         job = {"kind": kind, "model": model}
         jobs |= {(kind, name): job | {"function": f} | config for name, (f, config) in LIKE_ONE_PROCESS.items()}
         jobs[kind, "LoRA"] = job | {"function": scenarios.scripted_training, "lora": True, "flat": (10, 11)}
+        jobs[kind, "a reward model"] = job | {"function": scenarios.scripted_training, "judge": reward_model}
         jobs[kind, "resume"] = job | {"function": scenarios.resumed_training, "folder": folder / kind}
         jobs |= {
             (kind, mode): job | {"function": scenarios.vllm_training, "mode": mode} for mode in ("server", "colocate")

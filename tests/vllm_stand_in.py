@@ -1,6 +1,6 @@
 """A stand-in for vLLM, behind TRL's real `VLLMGeneration` and, over loopback, its real client.
 
-It samples from its own copy of the model. Its seeding and its refusals follow the source of vLLM 0.35.0
+It samples from its own copy of the model. Its seeding and its refusals follow vLLM 0.23 to 0.35
 (`sampling_params.py`, `v1/engine/parallel_sampling.py` and `v1/engine/input_processor.py`). It gets the weights
 that TRL gathers for it by a plain copy, since the real transfer needs NCCL.
 """
