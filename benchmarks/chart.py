@@ -22,7 +22,8 @@ def main() -> None:
     }
     figure = Figure(figsize=(8, 0.9 + 0.22 * len(ratios)), layout="constrained")
     panel = figure.subplots()
-    for place, (overall, lowest, highest) in enumerate(ratios.values()):
+    for place, (overall, *extremes) in enumerate(ratios.values()):
+        lowest, highest = extremes or (overall, overall)
         panel.barh(place, overall, color="C0")
         panel.plot([lowest, highest], [place, place], color="black", linewidth=1)
         panel.annotate(f" {overall:.1f}x", (highest, place), va="center", fontsize=8)

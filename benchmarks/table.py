@@ -33,7 +33,7 @@ def print_comparison(case: str, baseline_name: str, name: str, baseline: Steps, 
     peaks = [side[-1]["peak_memory"] / 2**30 for side in (baseline, steps)]
     has_phases = "rollout" in steps[0] and means("training")[0] > means("step")[0] / 100
     cells = [case, baseline_name, name, both(means("step"), 1)]
-    cells.append(f"{speed_up('step')} ({min(by_step):.2f}–{max(by_step):.2f})")
+    cells.append(speed_up("step") + (f" ({min(by_step):.2f}–{max(by_step):.2f})" if len(steps) > 1 else ""))
     cells += [speed_up(phase) if has_phases else "" for phase in ("rollout", "training")]
     cells += [both(peaks, 1), f"{peaks[1] / peaks[0]:.0%}", both(means("tokens"), 0), both(means("grad_norm"), 2)]
     _print_row(cells)

@@ -132,6 +132,8 @@ def test_a_rebase_stops_at_a_conflict_and_continues(fork):
     assert f"first conflicts with the new release in {CONFLICTED}" in fork.refused("rebase", "2.0")
     assert "\n<<<<<<< " in fork.read(CONFLICTED)
     assert "still conflict markers" in fork.refused("rebase-continue")
+    subprocess.run(["git", "add", "--update"], cwd=fork.root / ".series/rebase", check=True)
+    assert "still conflict markers" in fork.refused("rebase-continue")
     assert "under way" in fork.refused("rebase", "2.0")
     fork.write(CONFLICTED, LINES.replace("line_5 = 5\n", "line_5 = 'new'\nfirst = 1\n"))
     fork.run("rebase-continue")

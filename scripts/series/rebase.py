@@ -39,7 +39,8 @@ class Rebase:
     def resume(self) -> list[str]:
         self._require_under_way()
         clone = Clone(self.folder)
-        if marked := [file for file in self._conflicts() if _has_markers(self.folder / file)]:
+        edited = clone.text("diff", "--name-only", "HEAD").splitlines()  # staged or not
+        if marked := [file for file in edited if _has_markers(self.folder / file)]:
             raise SeriesError(f"There are still conflict markers in {', '.join(map(self._shown, marked))}.")
         if not (self.folder / ".git" / "rebase-merge").exists():  # git is done, and writing the result was refused
             return self._finish()
