@@ -1,14 +1,14 @@
 """Draws docs/performance.png from the table in docs/performance.md."""
 
 import re
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from . import ROOT
 from .table import COLUMNS
 
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+PAGE = ROOT / "docs" / "performance.md"
 
 
 def main() -> None:

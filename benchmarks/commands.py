@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from . import ROOT
 from .table import Steps
 
 
-ROOT = Path(__file__).resolve().parents[1]
 COMMANDS = {
     "command-start-up": "grpo --config examples/grpo.yaml --max_steps 1 --max_completion_length 1"
     " --num_generations 2 --per_device_train_batch_size 2",

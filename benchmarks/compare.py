@@ -15,13 +15,13 @@ import torch
 
 from scripts.series.checkout import Checkout
 
+from . import ROOT
 from .cases import CASES, Case
 from .commands import COMMANDS, time_command
 from .random_model import save_random_model
 from .table import Steps, print_comparison, print_heading
 
 
-ROOT = Path(__file__).resolve().parents[1]
 DEFAULT_DATA = ROOT.parent / "shared" / "data"
 
 

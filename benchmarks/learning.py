@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 
 from scripts.series.checkout import Checkout
 
+from . import ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
+
 SIDES = {
     "TRL 1.21.0": ("upstream", {}),
     "fork": ("fork", {}),

@@ -97,6 +97,7 @@ def prove(pull_requests: PullRequests, changes: list[Change], run_tests: bool) -
         for change, problems in zip(changes, results, strict=True):
             for line in problems or ["stands alone" if run_tests else "applies alone, with no new ruff finding"]:
                 print(change.name, line, flush=True)
-            failed += [change.name] * bool(problems)
+            if problems:
+                failed.append(change.name)
     if failed:
         raise SeriesError(f"Not ready to go upstream: {', '.join(failed)}.")

@@ -6,6 +6,7 @@ Git rebases a clone under `.series/`, one commit for each change. The checkout i
 import re
 import shutil
 import time
+from functools import cached_property
 from pathlib import Path
 
 from . import SeriesError
@@ -19,6 +20,10 @@ class Rebase:
         self.checkout, self.folder = checkout, checkout.state / "rebase"
         self.pin = self.folder / ".git" / "upstream.txt"
 
+    @cached_property
+    def clone(self) -> Clone:
+        return Clone(self.folder)
+
     def start(self, version: str) -> list[str]:
         checkout = self.checkout
         if self.pin.exists():
@@ -27,24 +32,22 @@ class Rebase:
         checkout.require_saved()
         pin = Upstream.pin(version)
         shutil.rmtree(self.folder, ignore_errors=True)  # without a pin, it never got as far as a conflict
-        clone = Clone(self.folder)
-        (self.folder / ".git" / "objects" / "info" / "alternates").write_text(str(checkout.store.git_dir / "objects"))
-        clone.git("update-ref", "refs/tags/old", checkout.store.recorded_commit())
+        (self.clone.git_dir / "objects" / "info" / "alternates").write_text(str(checkout.store.git_dir / "objects"))
+        self.clone.git("update-ref", "refs/tags/old", checkout.store.recorded_commit())
         self.pin.write_text(pin, encoding="utf-8")
         Upstream(self.pin, checkout.state).extract(self.folder)
-        clone.commit(f"TRL {version}")
-        clone.git("tag", "new")
+        self.clone.commit(f"TRL {version}")
+        self.clone.git("tag", "new")
         return self._run("--empty=keep", "--onto", "new", f"old~{len(checkout.manifest.changes)}", "old")
 
     def resume(self) -> list[str]:
         self._require_under_way()
-        clone = Clone(self.folder)
-        edited = clone.text("diff", "--name-only", "HEAD").splitlines()  # staged or not
+        edited = self.clone.text("diff", "--name-only", "HEAD").splitlines()  # staged or not
         if marked := [file for file in edited if _has_markers(self.folder / file)]:
             raise SeriesError(f"There are still conflict markers in {', '.join(map(self._shown, marked))}.")
         if not (self.folder / ".git" / "rebase-merge").exists():  # git is done, and writing the result was refused
             return self._finish()
-        clone.git("add", "--update")
+        self.clone.git("add", "--update")
         return self._run("--continue")
 
     def abort(self) -> Path:
@@ -60,36 +63,35 @@ class Rebase:
         return (self.folder / file).relative_to(self.checkout.root).as_posix()
 
     def _conflicts(self) -> list[str]:
-        return Clone(self.folder).text("diff", "--name-only", "--diff-filter=U").splitlines()
+        return self.clone.text("diff", "--name-only", "--diff-filter=U").splitlines()
 
     def _run(self, *arguments: str) -> list[str]:
-        clone = Clone(self.folder)
         try:
-            clone.git("rebase", *arguments)
+            self.clone.git("rebase", *arguments)
         except GitError:
             if not (files := self._conflicts()):
                 raise
             raise SeriesError(
-                f"{clone.text('log', '-1', '--format=%s', 'REBASE_HEAD')} conflicts with the new release in "
+                f"{self.clone.text('log', '-1', '--format=%s', 'REBASE_HEAD')} conflicts with the new release in "
                 f"{', '.join(map(self._shown, files))}. Resolve that there and run `make rebase-continue`, or run "
                 "`make rebase-abort`. The patches are unchanged until the end."
             ) from None
         return self._finish()
 
     def _finish(self) -> list[str]:
-        checkout, clone = self.checkout, Clone(self.folder)
+        checkout = self.checkout
         checkout.require_saved()
         changes = checkout.manifest.changes
-        if clone.text("log", "--reverse", "--format=%T", "old").split() != checkout.trees:
+        if self.clone.text("log", "--reverse", "--format=%T", "old").split() != checkout.trees:
             raise SeriesError(
                 "The patches have changed since this rebase began. Run `make rebase-abort`, and redo it."
             )
         checkout.store.git("fetch", str(self.folder), "HEAD")
         # Git drops a commit whose conflicts were all resolved in upstream's favour.
-        rebased = dict(line.rsplit(" ", 1) for line in clone.text("log", "--format=%s %T", "new..").splitlines())
+        rebased = dict(line.rsplit(" ", 1) for line in self.clone.text("log", "--format=%s %T", "new..").splitlines())
         if strays := rebased.keys() - {change.name for change in changes}:
             raise SeriesError(f"The commit {min(strays)!r} in {self._shown('')} is no change. Squash it into one.")
-        trees = [clone.text("rev-parse", "new^{tree}")]
+        trees = [self.clone.text("rev-parse", "new^{tree}")]
         for change in changes:
             trees.append(rebased.get(change.name, trees[-1]))
         absorbed = [

@@ -79,6 +79,11 @@ def is_noisy(wrapped: nn.Module) -> bool:
     return checked_model(wrapped) in _noisy_models
 
 
+def is_drawing_noise(unwrapped: Any) -> bool:
+    """Whether a pass through what `checked_model` returned would draw such noise now."""
+    return unwrapped in _noisy_models and unwrapped.training
+
+
 def checked_model(wrapped: nn.Module) -> nn.Module | None:
     """The model inside `wrapped` for which sharing is enabled."""
     return next((module for module in wrapped.modules() if module in _checked_models), None)
@@ -125,7 +130,7 @@ def score_with_shared_prompts(
         "vocab_chunk_size": _CPU_VOCAB_CHUNK_SIZE if input_ids.is_cpu else None,
         "fused_lm_head": True,
     }
-    if unwrapped is not None and unwrapped.training and unwrapped in _noisy_models and is_plain_text:
+    if is_drawing_noise(unwrapped) and is_plain_text:
         return _score_padded(model, model_inputs, labels, completion_length, **options)
     if (
         unwrapped is None
