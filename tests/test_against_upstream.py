@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from datasets import Dataset
 from safetensors.torch import load_file
 
 import trl
@@ -22,11 +23,14 @@ from .tiny_models import DEVICE, relative_error, save_tiny_model, tiny_model, ti
 
 ROOT = Path(__file__).parents[1]
 SWITCHES = ["share_prompts", "grouped_generation", "skip_zero_advantage"]
+# Upstream counts positions from a row's padding, so only prompts of one length can round alike.
+UNPADDED = [row | {"prompt": f"5 {index + 3} 7 {index + 20} "} for index, row in enumerate(pair_rows(8))]
 
 
 def test_sampled_runs_match_upstream_bit_for_bit_with_the_switches_off_and_closely_with_them_on(tmp_path):
     settings = {"model": save_tiny_model(tmp_path / "model"), "script": None, "beta": 0.1, "num_iterations": 2}
     settings |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "max_steps": 3}
+    settings["trainer_kwargs"] = {"train_dataset": Dataset.from_list(UNPADDED)}
     jobs = [settings | {"kind": kind} for kind in ("grpo", "rloo")]
     Checkout(ROOT).upstream.extract(tmp_path)
     (results,) = run_elsewhere(summary_of_training, jobs, tmp_path)
@@ -53,7 +57,7 @@ def weights_after(arguments, output):
 
 def test_the_commands_end_with_upstreams_weights_with_the_switches_off(tmp_path):
     (tmp_path / "data").mkdir()
-    (tmp_path / "data/train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in pair_rows(8)))
+    (tmp_path / "data/train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in UNPADDED))
     for part in (tiny_reward_model(), tiny_tokenizer()):
         part.save_pretrained(tmp_path / "judge")
     common = ["--model_name_or_path", save_tiny_model(tmp_path / "model"), "--dataset_name", str(tmp_path / "data")]
@@ -82,6 +86,7 @@ def plain_run(**job):
 def test_upstream_opens_our_checkpoints_and_we_open_its(tmp_path):
     llama = save_tiny_model(tmp_path / "model")
     settings = [{"kind": kind, "model": llama, "num_iterations": 2, "max_steps": 4} for kind in ("grpo", "rloo")]
+    settings = [each | {"dataset": Dataset.from_list(UNPADDED)} for each in settings]
     ours = [plain_run(**each, folder=tmp_path / f"our {each['kind']}")[0] for each in settings]
     jobs = [each | {"folder": tmp_path / f"their {each['kind']}"} for each in settings]
     jobs += [each | {"folder": tmp_path, "resume": tmp_path / f"our {each['kind']}/checkpoint-2"} for each in settings]

@@ -3,12 +3,14 @@
 import re
 import statistics
 from itertools import combinations
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback, TrainerCallback
+from transformers.integrations import MLflowCallback
 
 import trl
 
@@ -259,3 +261,20 @@ def test_the_options_are_read_from_the_command_line_and_from_yaml(config_class, 
     for arguments, ks in [(flags, [1, 2]), (["--config", str(tmp_path / "run.yaml")], [2])]:
         (args,) = trl.TrlParser(config_class).parse_args_and_config(common + arguments)
         assert (args.pass_at_k, args.temperature_eval, args.generation_kwargs_eval) == (ks, 0, {"min_p": 0.2})
+
+
+@both_trainers
+def test_mlflow_gets_both_pass_rates_and_other_callbacks_get_the_keys_as_they_are(kind, llama):
+    class RecordingMLflow(MLflowCallback):
+        """transformers' own `on_log`, which replaces the signs that MLflow refuses."""
+
+        def __init__(self):
+            self._initialized, self._async_log, self._auto_end_run, self._ml_flow = True, False, False, Mock()
+
+    mlflow = RecordingMLflow()
+    trainer = make_trainer(kind, llama, pass_at_k=[2], pass_threshold=5, trainer_kwargs={"callbacks": [mlflow]})
+    logs = trainer.evaluate(Dataset.from_dict({"prompt": ["5 6", "7", "8 9"]}))
+    sent, key = mlflow._ml_flow.log_metrics.call_args.kwargs["metrics"], "eval_rewards/varied_reward/pass"
+    assert sent[f"{key}_at_2"] == logs[f"{key}@2"] > logs[f"{key}^2"] == sent[f"{key}_all_2"]
+    assert sent.keys() - logs.keys() == {f"{key}_at_2", f"{key}_all_2"} and len(sent) == len(logs)
+    assert f"{key}@2" in trainer.state.log_history[-1] and mlflow in trainer.callback_handler.callbacks

@@ -29,7 +29,7 @@ def llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
-def run(kind, model, folder, resume=None, stream=False, lora=False, trainer_class=None, **config):
+def run(kind, model, folder, resume=None, stream=False, lora=False, trainer_class=None, dataset=None, **config):
     """The final weights, and the prompts that were completed at each step."""
     seen = {}
 
@@ -39,7 +39,7 @@ def run(kind, model, folder, resume=None, stream=False, lora=False, trainer_clas
 
     defaults = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 1, "max_steps": STEPS}
     config = defaults | {"optim": "adamw_torch", "learning_rate": 1e-3, "use_cpu": True} | config
-    dataset = Dataset.from_list(pair_rows()) if kind == "reward" else prompts().take(4)
+    dataset = dataset or (Dataset.from_list(pair_rows()) if kind == "reward" else prompts().take(4))
     dataset = dataset.to_iterable_dataset() if stream else dataset
     if kind == "reward":
         trainer = reward_trainer(model, dataset, **config)
@@ -67,7 +67,7 @@ RUNS = {
     "two iterations": {"num_iterations": 2},
     "four steps a generation": SMALL_STEPS,
     "a short step ends each epoch": SMALL_STEPS | {"gradient_accumulation_steps": 3},
-    "LoRA with dropout": {"lora": True, "num_iterations": 2, "beta": 0.1},
+    "LoRA with dropout": {"lora": True, "disable_dropout": False, "num_iterations": 2, "beta": 0.1},
     "a stream that ends and starts again": {"stream": True, "num_iterations": 2},
     "a stream that ends in a short step": SMALL_STEPS | {"stream": True, "gradient_accumulation_steps": 3},
     "a reference that moves": {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2},

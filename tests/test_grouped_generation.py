@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import GenerationConfig, LogitsProcessorList
 
 from trl import GRPOTrainer
-from trl.rollout import cache, loop
+from trl.rollout import cache, linears, loop
 from trl.rollout.sampler import draw
 from trl.scoring.exactness import EXACT_MODEL_TYPES
 
@@ -172,10 +172,26 @@ def test_greedy_decodes_a_prompt_once():
     assert inputs[1] == (len(DISTINCT), 1)
 
 
-def test_with_dropout_each_row_draws_its_own_noise():
-    inputs, _, rows = shapes_of_forward_passes(tiny_model(attention_dropout=0.5).train())
-    assert inputs[0] == (1, sum(map(len, PROMPTS)))
-    assert len({tuple(ids) for ids in rows[:3]}) > 1
+def test_the_prefill_names_its_logits_by_no_tensor_of_the_first_device():
+    model, kept = tiny_model().eval(), []
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: kept.append(kwargs.get("logits_to_keep")), with_kwargs=True
+    )
+    generate(model, kwargs=GROUPED)
+    assert [type(slot) for slot in kept[0]] == [int] * len(DISTINCT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_free_memory_changes_no_logit(dtype):
+    def logits_with(free_memory):
+        model, logits = tiny_model(hidden_size=512, intermediate_size=1024).eval(), []
+        model.lm_head.register_forward_hook(lambda *hook: logits.append(hook[2].flatten()))
+        with patch.object(linears, "_free_memory", lambda device: free_memory):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                generate(model, kwargs=GROUPED, do_sample=True, max_new_tokens=30)
+        return torch.cat(logits)
+
+    assert torch.equal(logits_with(0), logits_with(2**40))
 
 
 def assert_counts_fit(counts, probabilities):
@@ -295,13 +311,15 @@ def test_a_rollout_leaves_the_model_as_it_was(fails):
         ("llama", {"generation_kwargs": {"num_beams": 2}}, "it does not serve beam sample"),
         ("llama", {"cache_implementation": "static"}, "it does not serve `cache_implementation`"),
         ("llama", {"neftune_noise_alpha": 5.0}, "NEFTune"),
+        ("llama", {"disable_dropout": False}, "`model.layers.0.self_attn` draws noise"),
     ],
     ids=str,
 )
 def test_what_it_cannot_serve_falls_back_to_upstreams_samples_and_says_why(
     kind, tmp_path, model_type, config, cause, caplog
 ):
-    job = {"kind": kind, "model": save_tiny_model(tmp_path, model_type), "script": None, "max_completion_length": 5}
+    model = save_tiny_model(tmp_path, model_type, attention_dropout=0.1)
+    job = {"kind": kind, "model": model, "script": None, "max_completion_length": 5}
     with caplog.at_level(logging.WARNING):
         weights = summary_of_training(**job, **config)["weights"]
     assert sum(f"grouped_generation: off, because {cause}" in message for message in caplog.messages) == 1

@@ -3,10 +3,11 @@
 import pytest
 from datasets import Dataset
 
-from trl.prompts.checks import context_length
+from trl.models.context import context_length
+from trl.prompts.checks import PromptChecks
 
 from .scripted_training import make_trainer
-from .tiny_models import EOS, as_text, save_tiny_model, tiny_config, tiny_tokenizer
+from .tiny_models import EOS, as_text, save_tiny_model, tiny_model, tiny_tokenizer
 
 
 both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
@@ -121,4 +122,32 @@ def test_a_custom_rollout_may_build_its_own_prompts(llama):
     ],
 )
 def test_the_context_is_what_the_model_and_vllm_can_take(model_type, settings, vllm_length, expected):
-    assert context_length(tiny_config(model_type, **settings), vllm_length) == expected
+    assert context_length(tiny_model(model_type, **settings), vllm_length) == expected
+
+
+def tokenized_by_the_check(dataset, context, template_tokens=20):
+    """How many prompts the check tokenizes, with a tokenizer that makes a token of every two characters."""
+    seen = []
+
+    def tokenize(prompts):
+        seen.extend(prompts)
+        return [[5] * (template_tokens + len(prompt[0]["content"]) // 2) for prompt in prompts], None
+
+    PromptChecks(context, tokenize).checked(dataset, "train")
+    return len(seen)
+
+
+def chats(count):
+    return Dataset.from_dict({"prompt": [[{"role": "user", "content": f"{row:400}"}] for row in range(count)]})
+
+
+def test_prompts_whose_bytes_would_fit_are_not_tokenized():
+    assert tokenized_by_the_check(chats(3000), context=512) < 10
+
+
+def test_a_stored_dataset_is_checked_once_for_a_tokenizer_and_a_context(tmp_path):
+    chats(100).save_to_disk(tmp_path)
+    assert tokenized_by_the_check(Dataset.load_from_disk(tmp_path), context=300) > 100
+    assert tokenized_by_the_check(Dataset.load_from_disk(tmp_path), context=300) < 10
+    assert tokenized_by_the_check(Dataset.load_from_disk(tmp_path), context=301) > 100
+    assert tokenized_by_the_check(Dataset.load_from_disk(tmp_path), context=300, template_tokens=21) > 100

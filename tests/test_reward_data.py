@@ -222,3 +222,9 @@ def test_a_sequence_scores_the_same_alone_in_a_batch_and_as_a_reloaded_reward(
     prompts, completions = ([row[column] for row in rows] for column in ("prompt", "chosen"))
     rewards = policy_trainer._calculate_rewards([{}] * len(rows), prompts, completions, None)
     torch.testing.assert_close(rewards, alone, atol=1e-4, rtol=0)
+
+
+def test_conversations_without_a_chat_template_name_the_option_that_gives_one():
+    rows = [{side: [{"role": "user", "content": "5"}] for side in ("chosen", "rejected")}]
+    with pytest.raises(ValueError, match="no chat template. Pass `--chat_template_path`"):
+        reward_trainer(tiny_reward_model(), rows)

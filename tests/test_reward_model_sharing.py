@@ -64,8 +64,7 @@ def test_an_encoder_reads_whole_rows_and_the_log_says_why(kind, llama, caplog):
 
 
 @both_trainers
-def test_live_dropout_and_the_switch_turn_it_off(kind, llama):
-    assert rewards_and_input_shapes(kind, llama, tiny_reward_model("gpt2", resid_pdrop=0.5).train())[1] == [(8, 29)]
+def test_the_switch_turns_it_off(kind, llama):
     judge = tiny_reward_model()
     rewards_and_input_shapes(kind, llama, judge)  # another trainer shares with the same model
     assert rewards_and_input_shapes(kind, llama, judge, share_prompts=False)[1] == [(8, 29)]

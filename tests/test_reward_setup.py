@@ -42,7 +42,11 @@ def trains(trainer):
         (AutoModel, 1, "LlamaModel.* is a bare backbone"),
         (AutoModelForTokenClassification, 1, "LlamaForTokenClassification.* is a token classifier"),
         (AutoModelForQuestionAnswering, 1, "LlamaForQuestionAnswering.* a head for another task"),
-        (AutoModelForSequenceClassification, 3, "LlamaForSequenceClassification.* has `num_labels=3`"),
+        (
+            AutoModelForSequenceClassification,
+            3,
+            "LlamaForSequenceClassification.* has `num_labels=3`, and reward models require `num_labels=1`",
+        ),
     ],
 )
 def test_a_model_with_another_head_is_refused_by_name(auto_class, num_labels, cause, adapter):

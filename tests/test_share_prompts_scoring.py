@@ -50,7 +50,9 @@ def shared_scores(model, batch, completion_length):
 
 
 def plain_scores(model, batch, completion_length):
-    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
+    mask = batch["attention_mask"]
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    logits = model(input_ids=batch["input_ids"], attention_mask=mask, position_ids=positions, use_cache=False).logits
     log_probs = logits[:, -completion_length - 1 : -1].float().log_softmax(-1)
     chosen = log_probs.gather(-1, batch["input_ids"][:, -completion_length:, None])[..., 0]
     mask = batch["attention_mask"][:, -completion_length:]
@@ -203,9 +205,8 @@ def test_a_vocabulary_of_several_head_tiles_is_exact():
     assert_exact(prepared(tiny_model(vocab_size=5000)))
 
 
-@pytest.mark.parametrize("dropout", [0.0, 1e-12], ids=["packed", "padded"])
-def test_candidate_sets_follow_their_tokens(dropout):
-    model = prepared(tiny_model(attention_dropout=dropout))
+def test_candidate_sets_follow_their_tokens():
+    model = prepared(tiny_model())
     batch, completion_length = padded_batch()
     tokens = batch["input_ids"]
     support_ids = torch.stack([tokens, (tokens + 7) % VOCABULARY], dim=-1)

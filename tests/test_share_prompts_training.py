@@ -2,7 +2,6 @@
 
 import random
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,7 +18,6 @@ from transformers import (
 )
 
 from trl import GRPOTrainer, RLOOTrainer
-from trl.trainer import utils as trainer_utils
 
 from . import scripted_training
 from .processes import run_elsewhere
@@ -213,25 +211,23 @@ def test_router_logits_that_no_loss_uses_do_not_get_in_the_way(tmp_path):
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 PROMPT_TUNING = {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)}
+NOISY = {"disable_dropout": False}
 # reason in the log: (model, run)
 FALLBACKS = {
     "`qwen3_next`": ({"model_type": "qwen3_next"}, {}),
     "`lfm2`": ({"model_type": "lfm2"}, {}),
     "`qwen2_moe`": ({"model_type": "qwen2_moe", **WINDOW}, {}),  # its window never reaches the attention function
     "router_aux_loss_coef=0": ({"model_type": "qwen3_moe"}, {}),
-    "jitter_noise": (
-        {"model_type": "mixtral", "router_jitter_noise": 0.1},
-        {"router_aux_loss_coef": 0.0, "beta": 0.0},
-    ),
+    "mlp` draws noise": ({"model_type": "mixtral", "router_jitter_noise": 0.1}, NOISY | {"router_aux_loss_coef": 0.0}),
     "`dynamic` RoPE": ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}, {}),
     "`longrope` RoPE": (
         {"model_type": "phi3", "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16},
         {},
     ),
     "bidirectional": ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, {}),
-    "disable_dropout=True": ({"model_type": "gpt2", "resid_pdrop": 0.1}, {"beta": 0.0}),
-    "attention_dropout": ({"attention_dropout": 0.1}, {"disable_dropout": True, "beta": 0.0}),
-    "lora_dropout": ({}, {"trainer_kwargs": lora(lora_dropout=0.05)}),
+    "disable_dropout=True": ({"model_type": "gpt2", "resid_pdrop": 0.1}, NOISY),
+    "self_attn` draws noise": ({"attention_dropout": 0.1}, NOISY),
+    "lora_dropout": ({}, NOISY | {"trainer_kwargs": lora(lora_dropout=0.05)}),
     "PromptTuningConfig": ({}, {"trainer_kwargs": PROMPT_TUNING, "beta": 0.0}),
     "LoraConfig": ({}, {"trainer_kwargs": lora(alora_invocation_tokens=[5]), "beta": 0.0}),
     "NEFTune": ({}, {"neftune_noise_alpha": 5.0}),
@@ -251,32 +247,8 @@ def test_an_entropy_quantile_falls_back(llama):
     assert_same_training("grpo", llama, packed=False, top_entropy_quantile=0.4, **ACCUMULATED)
 
 
-@both_trainers
-def test_with_dropout_only_the_head_skips_prompts_in_training_and_evaluation_shares_them(kind, llama):
-    head, rows = trainer_utils._ChunkedLogProbFunction, []
-
-    def counting(hidden, *arguments, apply=head.apply):
-        rows.append(len(hidden))
-        return apply(hidden, *arguments)
-
-    with patch.object(head, "apply", counting):
-        trainer, record = train(kind, llama, beta=0.0, trainer_kwargs=lora(lora_dropout=0.5))
-    assert not record.packed and 0 < max(rows) <= 8 * (MAX_COMPLETION_LENGTH + 1)
-    record.input_shapes.clear()
-    trainer.evaluate(prompts())
-    assert record.packed
-
-
-@both_trainers
-def test_with_dropout_the_reference_still_shares_prompts_and_the_noise_is_the_same(kind, tmp_path):
-    model = save_tiny_model(tmp_path, "gpt2", resid_pdrop=0.1)
-    shared, plain = (train(kind, model, beta=0.2, share_prompts=share, **ACCUMULATED)[1] for share in (True, False))
-    assert {rows for rows, _ in shared.input_shapes} == {1, 4}
-    assert relative_error(torch.stack(shared.gradients), torch.stack(plain.gradients)) < 1e-4
-
-
-def test_disabling_dropout_as_the_log_advises_brings_the_fast_path_back(llama):
-    assert_same_training("grpo", llama, disable_dropout=True, trainer_kwargs=lora(lora_dropout=0.05))
+def test_an_adapters_default_dropout_does_not_get_in_the_way(llama):
+    assert_same_training("grpo", llama, trainer_kwargs=lora(lora_dropout=0.05))
 
 
 @both_trainers

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from trl.generation import vllm_client, vllm_generation
 
@@ -23,6 +23,7 @@ class Engine:
         # Built by hand, because under ZeRO-3 `from_pretrained` would shard it.
         self.model = LlamaForCausalLM(LlamaConfig.from_pretrained(folder)).eval()
         self.returns_candidates = returns_candidates
+        self.tokenizer, self.context = AutoTokenizer.from_pretrained(folder), self.model.config.max_position_embeddings
         self.requests = []  # (prompt, sampling parameters)
         self.unseeded = torch.Generator().manual_seed(0)
         self.lock = threading.Lock()
@@ -33,6 +34,8 @@ class Engine:
             raise ValueError("refused: several greedy completions")
         if self.returns_candidates and (params["temperature"] == 0 or params["top_k"] <= 0):
             raise ValueError("refused: candidate sets need a temperature and a top_k")
+        if "stop_strings" in params:
+            raise TypeError("refused: vLLM has no `stop_strings`")
         seed = params.get("seed")
         with self.lock:
             self.requests.append((list(prompt), params))
@@ -46,6 +49,9 @@ class Engine:
     def _sample(self, ids, params, generator):
         steps = []
         while len(steps) < params["max_tokens"] and not (steps and ids[-1] in params["stop_token_ids"]):
+            text = self.tokenizer.decode([token for token, _, _ in steps], params.get("skip_special_tokens", True))
+            if len(ids) == self.context or any(stop in text for stop in params.get("stop", [])):
+                break
             logits = self.model(torch.tensor([ids])).logits[0, -1] / (params["temperature"] or 1)
             if params["top_k"] > 0:
                 logits = logits.masked_fill(logits < logits.topk(params["top_k"]).values[-1], -torch.inf)
@@ -88,11 +94,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(body).encode())
 
     def do_GET(self):
+        served = {"id": "stand-in", "max_model_len": self.server.engine.context}
         model_config = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
-        self.reply({"data": [{"id": "stand-in"}], "vllm_config": {"model_config": model_config}})
+        self.reply({"data": [served], "vllm_config": {"model_config": model_config}})
 
     def do_POST(self):
         params = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if max(map(len, params["prompt"])) + params["max_tokens"] > self.server.engine.context:  # as 0.23 does
+            return self.reply({"error": "refused: no room for max_tokens"}, 400)
         try:
             completions = [
                 (p, steps) for p in params.pop("prompt") for steps in self.server.engine.complete(p, params)

@@ -15,7 +15,7 @@ from .randomness import derive_seed
 
 
 _DISTRIBUTION = ("temperature", "top_p", "top_k")
-# Neutral values. Unset ones would be filled in from the model's own generation config.
+# transformers warns of any other values for greedy decoding.
 _GREEDY = {"do_sample": False, "temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_p": None}
 
 

@@ -4,12 +4,11 @@ vLLM has one seed for a request. Prompts that shared it would get the same noise
 completion, so each prompt gets a request and a seed of its own.
 """
 
-import copy
-from concurrent.futures import ThreadPoolExecutor
 from random import Random
 from typing import Any
 
-from .vllm_client import _DEFAULT_GENERATION_CONCURRENCY, VLLMClient
+from .vllm_client import VLLMClient
+from .vllm_requests import generate_each
 
 
 def with_next_seed(sampling: dict[str, Any], seeds: Random) -> dict[str, Any]:
@@ -30,21 +29,4 @@ def generate_with_seeds(
     # The server refuses more than one greedy completion, and they would all be the same.
     copies = n if (sampling | generation_kwargs)["temperature"] == 0 else 1
     seeded_kwargs = [with_next_seed(generation_kwargs, seeds) for _ in prompts]
-
-    def generate(index: int) -> dict[str, Any]:
-        return client.generate(
-            prompts=[prompts[index]],
-            features=None if features is None else [features[index]],
-            n=n // copies,
-            generation_kwargs=seeded_kwargs[index],
-            **sampling,
-        )
-
-    with ThreadPoolExecutor(_DEFAULT_GENERATION_CONCURRENCY) as pool:
-        outputs = list(pool.map(generate, range(len(prompts))))
-    joined: dict[str, Any] = {}
-    for key, first in outputs[0].items():
-        repeats = range(1 if key == "prompt_ids" else copies)
-        rows = (copy.copy(row) for output in outputs for row in output[key] for _ in repeats)  # tool calls extend them
-        joined[key] = None if first is None else list(rows)
-    return joined
+    return generate_each(client, prompts, features, seeded_kwargs, copies, n=n // copies, **sampling)

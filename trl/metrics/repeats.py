@@ -33,8 +33,10 @@ def count_real_rows(accelerator: Accelerator, rows: int, rows_per_example: int =
     if training and not accelerator.sync_gradients:
         return rows
 
-    if isinstance(loader.dataset, IterableDatasetShard) and not loader.dataset.drop_last and not training:
-        total = sum(1 for _ in loader.dataset.dataset)  # the loader keeps no count of a stream, so read it again
+    if isinstance(loader.dataset, IterableDatasetShard) and not loader.dataset.drop_last:
+        total = sum(
+            1 for _ in loader.dataset.dataset
+        )  # the loader keeps no count of a stream, so read it again once it has ended
     elif loader.remainder > 0 and accelerator.even_batches:
         total = loader.remainder * rows_per_example  # accelerate counts the dataset's examples, not the sampler's rows
     else:

@@ -19,10 +19,15 @@ _BATCH = 1000
 
 
 def prepare_pairs(
-    dataset: Dataset | IterableDataset, tokenizer: Any, args: Any, dataset_name: str, is_tokenized: bool
+    dataset: Dataset | IterableDataset,
+    tokenizer: Any,
+    args: Any,
+    dataset_name: str,
+    is_tokenized: bool,
+    context: int | None = None,
 ) -> Dataset | IterableDataset:
     """
-    Check and tokenize pairs, and drop those that are longer than `args.max_length`.
+    Check and tokenize pairs, and drop those that are longer than `args.max_length` or the model's context.
 
     Args:
         dataset ([`~datasets.Dataset`] or [`~datasets.IterableDataset`]):
@@ -35,6 +40,8 @@ def prepare_pairs(
             Name of the dataset, for messages.
         is_tokenized (`bool`):
             Whether the dataset has 'chosen_ids' and 'rejected_ids' already.
+        context (`int`, *optional*):
+            Most tokens that the model takes.
     """
     first = next(iter(dataset), None)
     if first is None:
@@ -51,7 +58,7 @@ def prepare_pairs(
         fn_kwargs = {"tokenizer": tokenizer, "dataset_name": dataset_name, "keep_text": not args.remove_unused_columns}
         dataset = dataset.map(tokenize_pairs, batched=True, with_indices=True, fn_kwargs=fn_kwargs, **options)
 
-    limit = _LengthLimit(args.max_length, dataset_name)
+    limit = _LengthLimit(args.max_length, context, dataset_name)
     if is_stream:
         dataset = dataset.filter(limit.filter_stream, batched=True, batch_size=_BATCH, with_indices=True)
         if next(iter(dataset), None) is None:
@@ -72,8 +79,9 @@ def prepare_pairs(
 class _LengthLimit:
     """Counts the pairs of one pass over a dataset by their longer sequence."""
 
-    def __init__(self, max_length: int | None, dataset_name: str) -> None:
-        self.max_length, self.dataset_name = max_length, dataset_name
+    def __init__(self, max_length: int | None, context: int | None, dataset_name: str) -> None:
+        self.context, self.dataset_name = context, dataset_name
+        self.max_length = min((limit for limit in (max_length, context) if limit is not None), default=None)
         self.pairs_by_length = np.zeros(0, dtype=np.int64)
         self.reported = 0
 
@@ -108,21 +116,27 @@ class _LengthLimit:
             self.report("its first")
         return fits.tolist()
 
-    def _advice(self) -> str:
+    def _cause_and_advice(self) -> str:
+        if self.max_length == self.context:
+            return f"the model's context of {self.context} tokens. Shorten them, or use a model with a longer context."
         enough = int(np.searchsorted(100 * self.pairs_by_length.cumsum(), 99 * self.total))
         longest = len(self.pairs_by_length) - 1
-        return f"`max_length={enough}` would keep 99% of them, and `max_length={longest}` all."
+        advice = f"`max_length={enough}` would keep 99% of them, and `max_length={longest}` all."
+        if self.context is not None and longest > self.context:
+            most = self.pairs_by_length[: self.context + 1].sum()
+            advice = f"`max_length={self.context}`, the model's context, would keep {most} of them."
+        return f"`max_length={self.max_length}`. {advice}"
 
     def report(self, which: str) -> None:
         if self.reported < self.dropped:
             self.reported = self.dropped
             logger.warning(
                 f"The {self.dataset_name} dataset loses {self.dropped} of {which} {self.total} pairs, which are "
-                f"longer than `max_length={self.max_length}`. {self._advice()}"
+                f"longer than {self._cause_and_advice()}"
             )
 
     def refuse(self) -> None:
         raise ValueError(
             f"The {self.dataset_name} dataset would lose all {self.total} of its pairs, which are longer than "
-            f"`max_length={self.max_length}`. {self._advice()}"
+            f"{self._cause_and_advice()}"
         )

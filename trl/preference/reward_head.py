@@ -42,7 +42,10 @@ def check_reward_model(model: Any, has_own_loss: bool) -> None:
             found = "has a head for another task"
         raise ValueError(f"{_NEED}, but {_name(model)} {found}. {_remedy(model)}")
     if base.config.num_labels != 1:
-        raise ValueError(f"{_NEED}, but {_name(model)} has `num_labels={base.config.num_labels}`. {_remedy(model)}")
+        raise ValueError(
+            f"{_NEED}, but {_name(model)} has `num_labels={base.config.num_labels}`, and reward models require "
+            f"`num_labels=1`. {_remedy(model)}"
+        )
 
 
 def check_scores(model: Any, outputs: Any, sequences: int) -> None:

@@ -103,6 +103,13 @@ def tokenize_pairs(
         if fault := pair_fault(pair):
             raise bad_row(dataset_name, row, *fault)
         is_text = isinstance(pair["chosen"], str)
+        own_template = (kwargs[place] or {}).get("chat_template")
+        if not is_text and not (tokenizer.chat_template or own_template):
+            raise ValueError(
+                f"The {dataset_name} dataset holds conversations, but the tokenizer has no chat template. Pass "
+                "`--chat_template_path` (`chat_template_path` in Python) with a Jinja file or the name of a model "
+                "that has one, or give the pairs as plain text."
+            )
         for side in SIDES:
             response = _closed(tokenizer, pair[side]) if is_text else pair[side]
             sequences[side].append(pair["prompt"] + response if "prompt" in pair else response)

@@ -1,28 +1,58 @@
 """Names the row of a prompt that cannot be trained on."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset, IterableDataset
+from datasets.fingerprint import Hasher
 
 from ..row_checks import bad_row, misspelt_column, text_or_messages_fault
 
 
 _BATCH = 1000
+# Where a message's text meets the template, their tokens may fall differently.
+_TOKENS_AT_THE_SEAMS = 4
 
 Tokenize = Callable[[list[Any]], tuple[list[list[int]], Any]]  # prompts -> (token IDs, images)
 
 
-def context_length(config: Any, vllm_length: int | None = None) -> int | None:
-    """The most tokens that a model takes, or `None` if it declares no limit."""
-    config = config.get_text_config()
-    length = getattr(config, "max_position_embeddings", None)  # configs differ, and some know it by an alias
-    declared = config.to_dict()
-    rope = declared.get("rope_parameters") or declared.get("rope_scaling") or {}
-    # Scaled RoPE is often switched on without raising the declared length.
-    if length and rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor"):
-        length = max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))
-    return min((limit for limit in (length, vllm_length) if limit and limit > 0), default=None)
+@dataclass(frozen=True)
+class Limit:
+    """The context of a model that will read the prompts."""
+
+    context: int | None
+    tokenize: Callable[[list[Any]], list[list[int]]]
+    owner: str = "the model"
+
+    def fault(self, ids: list[int]) -> str | None:
+        if len(ids) == 0:
+            return "has no tokens"
+        if self.context is not None and len(ids) >= self.context:
+            return (
+                f"has {len(ids)} tokens, which leaves no room for a completion in a context of {self.context}, that "
+                f"of {self.owner}"
+            )
+        return None
+
+    def first_fault(self, prompts: dict[int, Any]) -> tuple[int, str] | None:
+        """A token is at least a byte, and a template adds the same to prompts of one shape, so few need tokenizing."""
+        if self.context is None:
+            return None
+        added_by_shape: dict[Any, int] = {}
+        doubtful = {}
+        for row, prompt in prompts.items():
+            shape, size = _shape_and_size(prompt)
+            if shape not in added_by_shape:
+                added_by_shape[shape] = len(self.tokenize([_emptied(prompt)])[0])
+            if added_by_shape[shape] + size >= self.context:
+                doubtful[row] = prompt
+        for is_text in (True, False):
+            alike = {row: prompt for row, prompt in doubtful.items() if isinstance(prompt, str) == is_text}
+            for row, ids in zip(alike, self.tokenize(list(alike.values())) if alike else [], strict=True):
+                if fault := self.fault(ids):
+                    return row, fault
+        return None
 
 
 class PromptChecks:
@@ -32,76 +62,92 @@ class PromptChecks:
     Args:
         context (`int`, *optional*):
             Most tokens that the model takes.
+        tokenize (`Callable`):
+            The trainer's way from prompts to their token IDs and images.
         needs_column (`bool`, *optional*, defaults to `True`):
             Whether a dataset must have prompts. An environment can supply them.
         are_final (`bool`, *optional*, defaults to `True`):
             Whether the model gets the prompts as they are. An environment or a custom rollout may build others.
     """
 
-    def __init__(self, context: int | None, needs_column: bool = True, are_final: bool = True) -> None:
-        self.context, self.needs_column, self.are_final = context, needs_column, are_final
+    def __init__(
+        self, context: int | None, tokenize: Tokenize, needs_column: bool = True, are_final: bool = True
+    ) -> None:
+        self.limits = [Limit(context, lambda prompts: tokenize(prompts)[0])]  # the policy's, then any others
+        self.needs_column, self.are_final = needs_column, are_final
         self._passed: set[str] = set()  # fingerprints
 
-    def checked(self, dataset: Any, name: str, tokenize: Tokenize) -> Any:
+    def checked(self, dataset: Any, name: str) -> Any:
         """Check a dataset now, or return a stream that checks its rows as they are read."""
         if isinstance(dataset, dict):
-            return {key: self.checked(each, key, tokenize) for key, each in dataset.items()}
+            return {key: self.checked(each, key) for key, each in dataset.items()}
         if not isinstance(dataset, Dataset | IterableDataset):
             return dataset
         if isinstance(dataset, Dataset) and dataset._fingerprint in self._passed:
             return dataset
-        columns = list(next(iter(dataset), {"prompt": None}))
+        first = next(iter(dataset), None)
+        columns = list(first or ["prompt"])
         if self.needs_column and "prompt" not in columns:
             similar = misspelt_column("prompt", columns) or "question"
             raise ValueError(
                 f"The {name} dataset has no 'prompt' column, only {columns}. Rename the one with the prompts, for "
                 f"example with `dataset.rename_column({similar!r}, 'prompt')`."
             )
-        if not self.are_final:
+        if not self.are_final or first is None:
             return dataset
         has_images = not {"image", "images"}.isdisjoint(columns)
 
-        def check(prompts: list[Any], rows: list[int] | range) -> list[bool]:
-            self._check(prompts, rows, name, has_images, tokenize)
+        def check(prompts: list[Any], rows: list[int]) -> list[bool]:
+            self._check(dict(zip(rows, prompts, strict=True)), name, has_images)
             return [True] * len(prompts)
 
+        options = {"input_columns": "prompt", "batched": True, "batch_size": _BATCH, "with_indices": True}
         if isinstance(dataset, IterableDataset):
-            return dataset.filter(check, input_columns="prompt", batched=True, batch_size=_BATCH, with_indices=True)
+            return dataset.filter(check, **options)
         # A transform may be slow or random, so its prompts are left to `check_tokens`.
         if dataset.format["type"] != "custom":
-            for index, batch in enumerate(dataset.select_columns("prompt").with_format(None).iter(_BATCH)):
-                check(batch["prompt"], range(index * _BATCH, len(dataset)))
+            prompts = dataset.select_columns("prompt").with_format(None)
+            check(prompts[:1]["prompt"], [0])
+            # A filter shows its progress, and `datasets` remembers that a stored dataset has passed it.
+            fingerprint = self._fingerprint(prompts, has_images)
+            prompts.filter(check, **options, new_fingerprint=fingerprint, desc=f"Checking {name} prompts")
         self._passed.add(dataset._fingerprint)
         return dataset
 
-    def _check(
-        self, prompts: list[Any], rows: list[int] | range, name: str, has_images: bool, tokenize: Tokenize
-    ) -> None:
-        for place, prompt in enumerate(prompts):
+    def _fingerprint(self, prompts: Dataset, has_images: bool) -> str:
+        """The tokens of one prompt stand for a tokenizer, its template and the tools."""
+        first = prompts[0]["prompt"]
+        is_measured = _is_text_only(first) and not has_images
+        limits = [(limit.context, is_measured and limit.tokenize([first])) for limit in self.limits]
+        return Hasher.hash(("prompt checks", prompts._fingerprint, limits))
+
+    def _check(self, prompts: dict[int, Any], name: str, has_images: bool) -> None:
+        for row, prompt in prompts.items():
             if fault := text_or_messages_fault(prompt) or _emptiness(prompt, has_images):
-                raise bad_row(name, rows[place], "prompt", fault)
-        texts = [] if has_images else [place for place, prompt in enumerate(prompts) if _is_text_only(prompt)]
-        if self.context is None or not texts:
-            return
-        # A token is at least a byte, and one prompt's tokens bound what the template adds. So few need tokenizing.
-        template = len(tokenize([prompts[texts[0]]])[0][0])
-        for place in texts:
-            if template + len(ascii(prompts[place])) >= self.context:
-                if fault := self._length_fault(tokenize([prompts[place]])[0][0]):
-                    raise bad_row(name, rows[place], "prompt", fault)
+                raise bad_row(name, row, "prompt", fault)
+        texts = {} if has_images else {row: prompt for row, prompt in prompts.items() if _is_text_only(prompt)}
+        for limit in self.limits:
+            if found := limit.first_fault(texts):
+                raise bad_row(name, found[0], "prompt", found[1])
 
     def check_tokens(self, prompts: list[Any], prompt_ids: list[list[int]]) -> None:
         """Check a batch just before generation, when images and environments have added their tokens."""
         for prompt, ids in zip(prompts, prompt_ids, strict=True):
-            if fault := self._length_fault(ids):
+            if fault := self.limits[0].fault(ids):
                 raise ValueError(f"The prompt that starts {prompt!r:.200} {fault}. Correct or remove it.")
 
-    def _length_fault(self, ids: list[int]) -> str | None:
-        if len(ids) == 0:
-            return "has no tokens"
-        if self.context is not None and len(ids) >= self.context:
-            return f"has {len(ids)} tokens, which leaves no room for a completion in a context of {self.context}"
-        return None
+
+def _shape_and_size(prompt: Any) -> tuple[Any, int]:
+    """The roles of a conversation, and the most tokens that all else in it can make."""
+    if isinstance(prompt, str):
+        return None, len(prompt.encode()) + _TOKENS_AT_THE_SEAMS
+    parts = (part for message in prompt for key, part in message.items() if key != "role" and part is not None)
+    size = sum(len(str(part).encode()) + _TOKENS_AT_THE_SEAMS for part in parts)
+    return tuple(message["role"] for message in prompt), size
+
+
+def _emptied(prompt: Any) -> Any:
+    return "a" if isinstance(prompt, str) else [message | {"content": "a"} for message in prompt]
 
 
 def _is_text_only(prompt: Any) -> bool:

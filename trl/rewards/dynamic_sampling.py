@@ -107,7 +107,7 @@ class DynamicSampling:
         args, generations = trainer.args, trainer.num_generations
         if self._refills is None or self._train_dataset is not trainer.train_dataset:
             self._train_dataset = trainer.train_dataset
-            dataset = trainer._prompt_checks.checked(trainer.train_dataset, "train", trainer._tokenize_prompts)
+            dataset = trainer._prompt_checks.checked(trainer.train_dataset, "train")
             self._refills = Refills(dataset, data_seed(args))
         wanted = missing * memory["of"] / memory["kept"] if memory["kept"] else most
         step = args.world_size // math.gcd(args.world_size, generations)  # so that processes get equal rows

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -159,8 +158,6 @@ class GroupedCache(PackedAttention):
         if (sinks := options.get("s_aux")) is not None:
             scores.append(sinks.view(heads, 1, shared, 1).expand(-1, self.grid.size, -1, -1).flatten(0, 1).float())
         weights = torch.cat(scores, 2).softmax(2).to(own_values.dtype)
-        if dropout := options.get("dropout"):
-            weights = F.dropout(weights, dropout)
 
         on_prompt, on_own = weights.split([part.size(2) for part in scores], 2)[:2]
         output = torch.bmm(on_own, own_values).view(lines, self.grid.width * shared, -1)

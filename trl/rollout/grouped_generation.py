@@ -7,7 +7,7 @@ from accelerate.utils import is_peft_model
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation.configuration_utils import GenerationMode
 
-from ..scoring.exactness import model_obstacle, run_obstacle
+from ..scoring.exactness import model_obstacle, noise_obstacle, run_obstacle
 from .loop import generate_in_groups
 
 
@@ -28,7 +28,7 @@ def _setup_obstacle(args: Any, model: Any, is_sharded: bool) -> str | None:
     base = model.get_base_model() if is_peft_model(model) else model
     if is_sharded:
         return "the weights stay sharded during generation, so every process must take the same steps"
-    if obstacle := model_obstacle(model) or run_obstacle(args):
+    if obstacle := model_obstacle(model) or noise_obstacle(model) or run_obstacle(args):
         return obstacle
     if type(base).generate is not GenerationMixin.generate or "generate" in vars(base):
         return f"{type(base).__name__} has a `generate` of its own"
@@ -78,7 +78,7 @@ class GroupedGeneration:
         if not self.is_wanted:
             return {}
         obstacle = self.obstacle or _settings_obstacle(model, config)
-        if inputs.keys() != {"input_ids", "attention_mask"}:
+        if inputs.keys() - {"stopping_criteria"} != {"input_ids", "attention_mask"}:
             obstacle = obstacle or "the batch has inputs other than text"
         if obstacle not in self._logged:
             self._logged.add(obstacle)

@@ -6,6 +6,7 @@ the work. So for one rollout, each linear layer gets a copy of its weight in the
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import psutil
 import torch
@@ -38,12 +39,14 @@ def _prepared(linear: nn.Linear, dtype: torch.dtype, rows: int, tokens: int) -> 
     return lambda inputs: multiply(inputs if inputs.dtype is dtype else inputs.to(dtype), weight, bias, "none", [], "")
 
 
-def _prepare_at_first_call(linear: nn.Linear, tokens: int) -> Forward:
+def _prepare_at_first_call(linear: nn.Linear, tokens: int, keep: bool) -> Forward:
     # Only then is it known whether autocast is on, and an adapter that is switched off is never copied.
     def forward(inputs: torch.Tensor) -> torch.Tensor:
         device = linear.weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else linear.weight.dtype
-        vars(linear)["forward"] = _prepared(linear, dtype, inputs.numel() // inputs.size(-1), tokens)
+        prepare = partial(_prepared, linear, dtype, inputs.numel() // inputs.size(-1), tokens)
+        # Repacked weights round differently, and a seeded run must not depend on how much memory was free.
+        vars(linear)["forward"] = prepare() if keep else lambda later_inputs: prepare()(later_inputs)
         return linear.forward(inputs)
 
     return forward
@@ -68,13 +71,14 @@ def prepared_linears(model: nn.Module, tokens: int) -> Iterator[None]:
         if type(module) is nn.Linear and type(module.weight) is nn.Parameter and "forward" not in vars(module)
     ]
     size = sum(linear.weight.nbytes for linear in linears)
-    if tokens < _FEWEST_TOKENS or any(
-        size > _free_memory(device) / 2 for device in {m.weight.device for m in linears}
-    ):
+    fit = all(size <= _free_memory(device) / 2 for device in {linear.weight.device for linear in linears})
+    if tokens < _FEWEST_TOKENS:
         linears = []
+    elif not fit:
+        linears = [linear for linear in linears if linear.weight.is_cpu and tokens >= _FEWEST_TOKENS_TO_REPACK]
     try:
         for linear in linears:
-            vars(linear)["forward"] = _prepare_at_first_call(linear, tokens)
+            vars(linear)["forward"] = _prepare_at_first_call(linear, tokens, keep=fit)
         yield
     finally:
         for linear in linears:

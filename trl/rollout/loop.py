@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from ..scoring.exactness import noise_obstacle
 from ..scoring.prefix_packing import pack_prefixes
 from .cache import GroupedCache
 from .linears import prepared_linears
@@ -31,12 +30,10 @@ def generate_in_groups(
     lengths = torch.full((batch,), start, device=device) if mask is None else mask.sum(1)
     prompts = [ids[start - length :] for ids, length in zip(input_ids.tolist(), lengths.tolist(), strict=True)]
 
-    # With dropout each copy of a prompt draws its own noise, so nothing is shared.
-    is_noisy = model.training and noise_obstacle(model) is not None
     firsts: dict[Any, int] = {}
-    first_copy = [firsts.setdefault(row if is_noisy else tuple(ids), row) for row, ids in enumerate(prompts)]
+    first_copy = [firsts.setdefault(tuple(ids), row) for row, ids in enumerate(prompts)]
     places = {row: place for place, row in enumerate(firsts.values())}
-    packed = pack_prefixes([prompts[row] for row in places], share=not is_noisy)
+    packed = pack_prefixes([prompts[row] for row in places])
     live = list(range(batch)) if generation_config.do_sample else list(places)  # greedy copies would all end alike
     cache = GroupedCache(packed, {row: places[first_copy[row]] for row in live}, generation_config.max_length - start)
 

@@ -29,9 +29,9 @@ AttentionInterface.register(_NAME, _attend)
 def prefill(model: Any, packed: PackedPrefixes, cache: GroupedCache, device: torch.device) -> torch.Tensor:
     """The logits that follow each prompt, (prompts, vocabulary)."""
     with attention_hooks(model):
-        last_slots = torch.tensor(packed.last_slots, device=device)
         inputs = packed.model_inputs(device) | cache.model_kwargs(device)
-        return model(**inputs, logits_to_keep=last_slots, **_outputs_off(model)).logits[0]
+        # A list, because a model that is spread over devices ends on another one than it starts on.
+        return model(**inputs, logits_to_keep=packed.last_slots, **_outputs_off(model)).logits[0]
 
 
 def decode(model: Any, cache: GroupedCache, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

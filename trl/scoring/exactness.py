@@ -8,6 +8,7 @@ from packaging.version import Version
 from torch import nn
 from transformers import TrainingArguments
 
+from ..models.noise import noise_sources
 from .attention_hook import is_supported_implementation
 
 
@@ -102,10 +103,6 @@ def model_obstacle(model: Any) -> str | None:
 
 def noise_obstacle(model: nn.Module) -> str | None:
     """Random noise is drawn for each copy of a prompt, so one copy would give another gradient."""
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Dropout) and module.p > 0:
-            return f"dropout is on in `{name}` (`disable_dropout=True` turns it off)"
-        for setting, value in vars(module).items():
-            if isinstance(value, float) and value > 0 and ("dropout" in setting or "jitter" in setting):
-                return f"`{setting}` is {value} in `{name}` (set it to 0 in the model's config)"
+    for name, _, _ in noise_sources(model):
+        return f"`{name}` draws noise for each copy of a prompt (`disable_dropout=True` turns it off)"
     return None

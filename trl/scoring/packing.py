@@ -41,11 +41,6 @@ class PackedBatch:
         """(batch, length, ...) -> (1, completion tokens, ...)"""
         return padded.flatten(0, 1)[self.label_sources][None]
 
-    @property
-    def position_ids(self) -> torch.Tensor:
-        # Columns, left padding included: those are the positions that the model gives the padded batch.
-        return (self.sources % self.batch_shape[1])[None]
-
     def unpack(self, scores: torch.Tensor) -> torch.Tensor:
         """(1, completion tokens) -> (batch, completion length), with zeros at padding"""
         rows, length = self.batch_shape

@@ -34,14 +34,14 @@ class PackedPrefixes:
         }
 
 
-def pack_prefixes(rows: list[list[int]], share: bool = True) -> PackedPrefixes:
+def pack_prefixes(rows: list[list[int]]) -> PackedPrefixes:
     packed = PackedPrefixes([[] for _ in rows])
     previous: list[int] = []
     slots: list[int] = []
     # In sorted order, no earlier row shares more with a row than the one just before it.
     for index in sorted(range(len(rows)), key=rows.__getitem__):
         row = rows[index]
-        borrowed = len(commonprefix([previous, row])) if share else 0
+        borrowed = len(commonprefix([previous, row]))
         slots = [*slots[:borrowed], *range(len(packed.input_ids), len(packed.input_ids) + len(row) - borrowed)]
         if borrowed < len(row):
             packed.sequences.append(Sequence(torch.tensor(slots), borrowed))

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 
 from .attention_hook import PackedAttention, attention_hooks
 from .prefix_packing import pack_prefixes
-from .shared_prompts import checked_model, enable_prompt_sharing, is_drawing_noise
+from .shared_prompts import checked_model, enable_prompt_sharing
 
 
 logger = get_logger(__name__)
@@ -62,8 +62,6 @@ def score_with_shared_prefixes(model: nn.Module, inputs: dict[str, Any]) -> Sequ
         or `None` if this call cannot share prefixes and the caller must run the model itself.
     """
     unwrapped: Any = checked_model(model)
-    if is_drawing_noise(unwrapped):
-        return None
     if unwrapped is None or (rows := _rows_up_to_their_score(inputs, unwrapped.config.pad_token_id)) is None:
         logger.warning_once("share_prompts: off for batches that are not right-padded, or have inputs besides text.")
         return None

@@ -4,7 +4,6 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-import torch.nn.functional as F
 from accelerate.logging import get_logger
 from accelerate.utils import is_peft_model
 from torch import nn
@@ -23,7 +22,6 @@ _CPU_VOCAB_CHUNK_SIZE = 2048
 
 # A subclass may score with a model of its own, such as a teacher, which nothing has checked.
 _checked_models: WeakSet[nn.Module] = WeakSet()
-_noisy_models: WeakSet[nn.Module] = WeakSet()
 
 
 def enable_prompt_sharing(
@@ -52,18 +50,16 @@ def enable_prompt_sharing(
             Why the model's head cannot score a packed row, if it cannot.
 
     Returns:
-        `bool`: Whether prompts can be shared, if only by models that are in evaluation mode.
+        `bool`: Whether prompts can be shared.
     """
     models: list[Any] = [model] if ref_model is None else [model, ref_model]
-    obstacles = [*map(model_obstacle, models), run_obstacle(args, aux_loss, entropy_quantile), head_obstacle]
+    obstacles = [*map(model_obstacle, models), noise_obstacle(model), head_obstacle]
+    obstacles.append(run_obstacle(args, aux_loss, entropy_quantile))
     # Both are warnings because Python shows nothing lower by default, and the paths differ severalfold in speed.
     if obstacle := next(filter(None, obstacles), None):
         logger.warning(f"share_prompts: off, because {obstacle}. Each completion gets its own copy of the prompt.")
         return False
-    if noise := noise_obstacle(model):
-        logger.warning(f"share_prompts: off in training, because {noise}. Evaluation shares prompts.")
-    else:
-        logger.warning("share_prompts: on, so a prompt goes through the model once for its completions in a batch.")
+    logger.warning("share_prompts: on, so a prompt goes through the model once for its completions in a batch.")
     allow_sharing(*models)
     return True
 
@@ -71,34 +67,11 @@ def enable_prompt_sharing(
 def allow_sharing(*models: Any) -> None:
     for model in (each.get_base_model() if is_peft_model(each) else each for each in models):
         _checked_models.add(model)
-        (_noisy_models.add if noise_obstacle(model) else _noisy_models.discard)(model)
-
-
-def is_noisy(wrapped: nn.Module) -> bool:
-    """Whether the model draws noise for each copy of a prompt when it is in training mode."""
-    return checked_model(wrapped) in _noisy_models
-
-
-def is_drawing_noise(unwrapped: Any) -> bool:
-    """Whether a pass through what `checked_model` returned would draw such noise now."""
-    return unwrapped in _noisy_models and unwrapped.training
 
 
 def checked_model(wrapped: nn.Module) -> nn.Module | None:
     """The model inside `wrapped` for which sharing is enabled."""
     return next((module for module in wrapped.modules() if module in _checked_models), None)
-
-
-def _score_padded(
-    model: nn.Module, model_inputs: dict[str, Any], labels: torch.Tensor, completion_length: int, **options: Any
-) -> FusedCausalLMOutput:
-    """The layers get upstream's batch, and so draw its noise. Only the LM head is spared the prompts."""
-    targets = {"shift_labels": F.pad(labels[:, -completion_length:], (0, 1), value=-100)}
-    if (support_ids := model_inputs.get("support_ids")) is not None:
-        targets["support_ids"] = F.pad(support_ids[:, -completion_length:], (0, 0, 0, 1), value=-1)
-    outputs = model(**model_inputs | targets, **options)
-    entropy = None if outputs.entropy is None else outputs.entropy[:, :-1]
-    return FusedCausalLMOutput(log_probs=outputs.log_probs[:, :-1], entropy=entropy)
 
 
 def score_with_shared_prompts(
@@ -123,15 +96,13 @@ def score_with_shared_prompts(
         if this call cannot share prompts and the caller must run the model itself.
     """
     input_ids = model_inputs["input_ids"]
-    is_plain_text = model_inputs.keys() <= {"input_ids", "attention_mask", "support_ids"}
+    is_plain_text = model_inputs.keys() <= {"input_ids", "attention_mask", "position_ids", "support_ids"}
     unwrapped = checked_model(model)
     options = {
         "output_router_logits": False,  # a config may ask for them although no loss uses them
         "vocab_chunk_size": _CPU_VOCAB_CHUNK_SIZE if input_ids.is_cpu else None,
         "fused_lm_head": True,
     }
-    if is_drawing_noise(unwrapped) and is_plain_text:
-        return _score_padded(model, model_inputs, labels, completion_length, **options)
     if (
         unwrapped is None
         or not is_plain_text
@@ -147,7 +118,7 @@ def score_with_shared_prompts(
     with attention_hooks(unwrapped):
         outputs = model(
             input_ids=batch.inputs(input_ids),
-            position_ids=batch.position_ids,
+            position_ids=batch.inputs(model_inputs["attention_mask"].cumsum(1) - 1),
             **PackedAttention(batch.sequences).model_kwargs(input_ids.device),
             shift_labels=batch.labels(labels),
             support_ids=None if support_ids is None else batch.labels(support_ids),

@@ -1,0 +1,47 @@
+"""Weighs every pair of an optimizer step alike, however the step is cut into batches and spread over processes."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.utils import gather_object, send_to_device
+from transformers import TrainerCallback
+
+from ..metrics import count_real_rows
+
+
+class StepWeights(TrainerCallback):
+    """`Trainer` averages the batches' mean losses, so a pair in a short batch would count for more than the others."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+        self._waiting: list[tuple[int | None, float]] = []
+
+    def fetch(self, loader: Iterator[Any], count: int) -> Iterator[Any]:
+        """The batches of the next optimizer step. Call on every process."""
+        batches, pairs = [], []
+        for batch in islice(loader, count):
+            batches.append(batch)
+            # At once, because only now does the loader tell whether this was its last batch.
+            rows = len(batch.get("attention_mask", ())) if isinstance(batch, Mapping) else 0
+            pairs.append(count_real_rows(self.accelerator, rows // 2) if rows else 0)
+        by_process = gather_object([pairs])
+        most, total = max(map(len, by_process)), sum(map(sum, by_process))
+        if min(map(len, by_process)) < most:
+            # Processes with their own shards of a stream run out at different times, but must make the same passes.
+            spare = gather_object([send_to_device(batch, "cpu") for batch in batches[:1]])[0]
+            pairs += [0] * (most - len(batches))
+            batches += [spare] * (most - len(batches))
+        self._waiting = [(own, own * most * len(by_process) / total) for own in pairs] if total else []
+        return iter(batches)
+
+    @property
+    def current(self) -> tuple[int | None, float]:
+        """How many pairs of the batch in training are no repeats, and the factor for their mean loss."""
+        return self._waiting[0] if self._waiting else (None, 1.0)
+
+    def on_substep_end(self, *args: Any, **kwargs: Any) -> None:
+        del self._waiting[:1]
+
+    on_step_end = on_substep_end
