@@ -1,0 +1,1 @@
+"""Data: local files, read as they are written."""
