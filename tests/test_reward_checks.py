@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from .scripted_training import make_trainer, prompts, train
+from .scripted_training import make_trainer, prompts, train, varied_reward
 from .tiny_models import save_tiny_model
 
 
@@ -56,7 +56,7 @@ SAMPLE = rf"sample 5 of the batch \(prompt '{prompts()[1]['prompt']}', completio
     ids=lambda value: repr(value)[-24:],
 )
 def test_a_bad_reward_stops_the_run_before_any_weight_changes(kind, llama, returned, message, is_async):
-    extras = {"reward_funcs": [returning(with_fifth(0.0)), returning(returned, is_async)]}
+    extras = {"reward_funcs": [varied_reward, returning(returned, is_async)]}
     trainer = make_trainer(kind, llama, trainer_kwargs=extras, shuffle_dataset=False)
     before = {name: weight.clone() for name, weight in trainer.model.state_dict().items()}
     with pytest.raises((TypeError, ValueError), match=f"grader'`? {message}"):
