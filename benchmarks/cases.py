@@ -57,6 +57,16 @@ def _five_in_one(rows: Rows) -> Rows:
     return [{"prompt": [{"role": "user", "content": text}]} for text in texts]
 
 
+def _after_examples(rows: Rows) -> Rows:
+    """About 1,000 tokens of worked questions, the same before each."""
+    examples, words = [], 0
+    while words < 720:
+        examples.append(f"Question: {_text(rows[len(examples)])}\nAnswer: {len(examples) + 3}\n\n")
+        words += len(examples[-1].split())
+    texts = (f"{''.join(examples)}Question: {_text(row)}" for row in rows[len(examples) :])
+    return [{"prompt": [{"role": "user", "content": text}]} for text in texts]
+
+
 def _first_words(rows: Rows) -> Rows:
     return [{"prompt": " ".join(_text(row).split()[:6])} for row in rows]
 
@@ -67,6 +77,7 @@ PAIRS = Workload("preferences.jsonl", 110, 8, {"max_length": None})
 LARGE = replace(LONG, rows_per_step=8, rewrite=_five_in_one)
 SMALL = Workload("gsm8k.jsonl", 55, 4, {"num_generations": 2, "max_completion_length": 8}, _first_words)
 PLAIN = replace(LONG, rewrite=_as_plain_text)
+FEW_SHOT = Workload("gsm8k.jsonl", 55, 16, {"num_generations": 4, "max_completion_length": 64}, _after_examples)
 # The least there is to gain: little to share, and no padding.
 LONG_COMPLETIONS = Workload(
     "gsm8k.jsonl",
@@ -123,6 +134,10 @@ CASES = {
     "short": Case(SHORT, [upstream(1), fork(1), fork(8)]),
     "long-defaults": Case(LONG, [upstream(8), fork(8)], settings={}),
     "short-defaults": Case(SHORT, [upstream(8), fork(8)], settings={}),
+    "long-batch-1": Case(LONG, [upstream(1), fork(1)], settings={}),
+    "long-peft": Case(LONG, [upstream(8), fork(8)], settings={}, lora=CLI_LORA),
+    "few-shot": Case(FEW_SHOT, [upstream(8), fork(8)], settings={}),
+    "dpo": Case(PAIRS, [upstream(8), fork(8)], "dpo", settings={}),
     "long-same-head": Case(LONG, [upstream(8, forks_head=True), fork(8)]),
     "short-same-head": Case(SHORT, [upstream(8, forks_head=True), fork(8)]),
     "long-rloo": Case(LONG, [upstream(1), fork(8)], "rloo"),

@@ -47,6 +47,7 @@ class StepRecorder:
     def __init__(self, answers: TextIO) -> None:
         self.answers = answers
         self.rows_with_signal = sys.maxsize
+        self.tokens_read = 0  # of the pairs that were fetched for the next step
         self.step: dict[str, float] = defaultdict(float)
         self.to_repeat: dict[str, list[list[int]]] = {}  # by prompt
         self.completions: dict[str, list[list[int]]] = defaultdict(list)
@@ -63,6 +64,7 @@ class StepRecorder:
         self.to_repeat = json.loads(line)
         self.completions.clear()
         self.step.clear()
+        self.step["tokens"] = self.tokens_read
         self.started = clock()
 
     def end(self) -> None:
@@ -99,7 +101,7 @@ class TrainingSteps(TrainerCallback):
 
     def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:  # type: ignore[override]
         if "grad_norm" in logs:
-            self.recorder.report(grad_norm=logs["grad_norm"])
+            self.recorder.report(grad_norm=logs["grad_norm"], computed=logs.get("sharing/computed_fraction", 1.0))
 
 
 def give_upstream_the_forks_head() -> None:
@@ -111,7 +113,7 @@ def give_upstream_the_forks_head() -> None:
 def repeating(recorder: StepRecorder, prompts: list[Any]) -> Iterator[None]:
     """The fork's loop draws other samples from a seed. Let it draw, then give it the baseline's tokens instead."""
     try:
-        from trl.rollout import loop
+        from trl.generation import loop
     except ImportError:  # upstream
         yield
         return
@@ -144,12 +146,13 @@ def timed_trainer_class(recorder: StepRecorder, trainer_class: Any) -> Any:
                 recorder.step["tokens"] += len(ids)
             return output
 
-    class TimedRewardTrainer(trainer_class):
-        def compute_loss(self, model: Any, inputs: Any, **kwargs: Any) -> Any:
-            recorder.step["tokens"] += int(inputs["attention_mask"].sum())
-            return super().compute_loss(model, inputs, **kwargs)
+    class TimedPairTrainer(trainer_class):
+        def get_batch_samples(self, *args: Any) -> Any:
+            samples = super().get_batch_samples(*args)
+            recorder.tokens_read = sum(int(batch["attention_mask"].sum()) for batch in samples[0])
+            return samples
 
-    return TimedRewardTrainer if trainer_class is trl.RewardTrainer else TimedPolicyTrainer
+    return TimedPairTrainer if trainer_class in (trl.RewardTrainer, trl.DPOTrainer) else TimedPolicyTrainer
 
 
 def sorted_by_length(trainer: Any) -> Dataset:
@@ -215,8 +218,10 @@ def run(
         "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
         "rloo": (trl.RLOOTrainer, trl.RLOOConfig),
         "reward": (trl.RewardTrainer, trl.RewardConfig),
+        "dpo": (trl.DPOTrainer, trl.DPOConfig),
     }[trainer]
-    in_order: Any = {"train_sampling_strategy": "sequential"} if trainer == "reward" else {"shuffle_dataset": False}
+    has_pairs = trainer in ("reward", "dpo")
+    in_order: Any = {"train_sampling_strategy": "sequential"} if has_pairs else {"shuffle_dataset": False}
     if groups_with_signal is not None:
         recorder.rows_with_signal = groups_with_signal * config["num_generations"]
     if forks_head and not torch.cuda.is_available():
@@ -231,7 +236,7 @@ def run(
         extras["reward_funcs"] = AutoModelForSequenceClassification.from_pretrained(
             model, num_labels=1, dtype="bfloat16"
         )
-    elif trainer != "reward":
+    elif not has_pairs:
         extras["reward_funcs"] = recorder.reward
 
     with tempfile.TemporaryDirectory() as output_dir:

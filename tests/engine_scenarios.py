@@ -17,7 +17,7 @@ import trl
 
 from .reward_training import pair_rows, reward_trainer
 from .scripted_training import make_trainer
-from .tiny_models import EOS, as_text, tiny_tokenizer
+from .tiny_models import EOS, as_text, short_run, tiny_tokenizer
 from .vllm_stand_in import vllm_stand_in
 
 
@@ -81,10 +81,11 @@ def observe(trainer, **more):
             name: (p.full_tensor() if isinstance(p, DTensor) else p).detach().clone() for name, p in parameters.items()
         }
     logs = [
-        {key: value for key, value in entry.items() if not key.endswith(("time", "per_second"))}
+        {key: value for key, value in entry.items() if not key.endswith(("time", "per_second", "computed_fraction"))}
         for entry in trainer.state.log_history[:-1]
     ]
-    return {"engine": engine_of(trainer), "weights": weights, "logs": logs, **more}
+    fractions = [entry.get("sharing/computed_fraction", 1) for entry in trainer.state.log_history if "loss" in entry]
+    return {"engine": engine_of(trainer), "weights": weights, "logs": logs, "computed_fractions": fractions, **more}
 
 
 def numbered_prompts(numbers):
@@ -131,7 +132,7 @@ def policy_trainer(
 def scripted_training(kind, model, engine, **config):
     trainer = policy_trainer(kind, model, engine, **config)
     trainer.train()
-    return observe(trainer, share_prompts=trainer.share_prompts, skip_zero_advantage=trainer.skip_zero_advantage)
+    return observe(trainer, skip_zero_advantage=trainer._scorer.skips_flat_rows)
 
 
 def reward_training(model, engine):
@@ -140,7 +141,29 @@ def reward_training(model, engine):
     extras = {"eval_dataset": Dataset.from_list(pair_rows(5))}
     trainer = reward_trainer(model, pair_rows(8), trainer_kwargs=extras, **config, **engine_settings(engine))
     trainer.train()
-    return observe(trainer, share_prompts=trainer.share_prompts)
+    return observe(trainer)
+
+
+def training_in_passes(kind, model, engine, **config):
+    """At batch 1, with a prefix that every pass but the first and the last carries. The processes' prompts differ."""
+    lengths = {number: 2 if number // 2 % 2 else 14 for number in range(10, 22)}
+    rows = [{"prompt": as_text([*range(20, 60), n, *[7] * length, n]), "number": n} for n, length in lengths.items()]
+    config |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16 // PROCESSES, "max_steps": 2}
+    if kind in ("reward", "dpo"):
+        pairs = Dataset.from_list(
+            [pair | {"prompt": rows[place % 12]["prompt"] + " "} for place, pair in enumerate(pair_rows(32))]
+        )
+        config |= {"train_sampling_strategy": "sequential", "activation_checkpointing": True, "token_budget": 100}
+        config |= engine_settings(engine)
+        if kind == "reward":
+            trainer = reward_trainer(model, pairs, **config)
+        else:
+            trainer = trl.DPOTrainer(model, args=short_run(trl.DPOConfig, **config), train_dataset=pairs)
+    else:
+        trainer = policy_trainer(kind, model, engine, **config)
+        trainer.train_dataset = Dataset.from_list(rows)
+    trainer.train()
+    return observe(trainer)
 
 
 def greedy_training(kind, model, engine, only_evaluate=False, **config):
@@ -159,7 +182,7 @@ def vllm_training(kind, model, engine, mode):
         settings |= {"eval_strategy": "steps", "num_generations_eval": 2, "temperature_eval": 0}
         trainer = policy_trainer(kind, model, engine, scripted=False, **settings)
         trainer.train()
-    return observe(trainer, synced=stand_in.model.state_dict(), share_prompts=trainer.share_prompts)
+    return observe(trainer, synced=stand_in.model.state_dict())
 
 
 def resumed_training(kind, model, engine, folder):

@@ -21,9 +21,9 @@ def test_shared_prompts_and_skipped_rows_give_the_gradient(attention, kind, tmp_
     config = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": attention}, "beta": 0.0}
     config |= {"max_steps": 1, "trainer_kwargs": {"reward_funcs": lambda **_: [1.0] * 4 + [0.0, 1.0, 3.0, 0.5]}}
     model = save_tiny_model(tmp_path, **SIZES)
-    trainer, fast = train(kind, model, **config)
+    _, fast = train(kind, model, **config)
     _, plain = train(kind, model, share_prompts=False, skip_zero_advantage=False, **config)
-    assert trainer.share_prompts and trainer.skip_zero_advantage
+    assert [rows for rows, _ in fast.input_shapes] == [1, 1]  # the flat group, and the other
     assert relative_error(fast.gradients[0], plain.gradients[0]) < ROUNDING
 
 
@@ -33,8 +33,9 @@ def test_shared_prefixes_give_the_gradient(attention):
         model = tiny_reward_model(attn_implementation=attention, **SIZES).bfloat16()
         extras = {"callbacks": [record]}
         trainer = reward_trainer(model, pair_rows(), trainer_kwargs=extras, bf16=True, share_prompts=share_prompts)
-        assert trainer.share_prompts == share_prompts
+        model.get_input_embeddings().register_forward_pre_hook(record.on_forward)
         trainer.train()
+        assert record.packed == share_prompts
     assert relative_error(records[0].gradients[0], records[1].gradients[0]) < ROUNDING
 
 

@@ -17,17 +17,23 @@ from .tiny_models import relative_error, save_tiny_model
 ENGINES = ["ddp", "zero2", "zero3", "fsdp2"] if os.environ.get("ALL_ENGINES") else ["ddp", "zero3"]
 KINDS = ["grpo", "rloo"]
 EVALUATING = {"eval_strategy": "steps", "pass_at_k": [2]}
+UNSHARED = {"flat": (11, 12, 14, 15, 17), "share_prompts": False}
 LIKE_ONE_PROCESS = {
     "a group spans the processes, and evaluation is uneven": (scenarios.scripted_training, {"beta": 0.1} | EVALUATING),
     # By step: the first process has only flat groups, then the second, then both.
     "a process has only flat groups": (scenarios.scripted_training, {"flat": (10, 11, 14, 15, 16, 17, 18)}),
     "dynamic sampling": (scenarios.scripted_training, {"flat": (10, 11, 14, 19), "dynamic_sampling": True}),
+    "prefixes are carried": (scenarios.training_in_passes, {"beta": 0.1}),
+    "prefixes are carried past flat groups": (scenarios.training_in_passes, {"flat": (11, 12, 14, 15, 17)}),
+    "flat batches are skipped without sharing": (scenarios.training_in_passes, UNSHARED),
     "rollouts end at different times": (scenarios.greedy_training, {}),
 }
 
 
 def jobs_for(model, reward_model, folder):
     jobs = {("reward", "pairs"): {"function": scenarios.reward_training, "model": reward_model}}
+    for kind, start in {"reward": reward_model, "dpo": model}.items():
+        jobs[kind, "prefixes are carried"] = {"function": scenarios.training_in_passes, "kind": kind, "model": start}
     for kind in KINDS:
         job = {"kind": kind, "model": model}
         jobs |= {(kind, name): job | {"function": f} | config for name, (f, config) in LIKE_ONE_PROCESS.items()}
@@ -48,7 +54,10 @@ def flat(weights):
 def test_two_processes(engine, tmp_path, subtests):
     model = save_tiny_model(tmp_path / "model")
     tiny_reward_model().save_pretrained(tmp_path / "reward")
-    initial = {"reward": tiny_reward_model(), **dict.fromkeys(KINDS, AutoModelForCausalLM.from_pretrained(model))}
+    initial = {
+        "reward": tiny_reward_model(),
+        **dict.fromkeys([*KINDS, "dpo"], AutoModelForCausalLM.from_pretrained(model)),
+    }
     jobs = jobs_for(model, str(tmp_path / "reward"), tmp_path)
     results = run_elsewhere(scenarios.call, [job | {"engine": engine} for job in jobs.values()], tmp_path, processes=2)
 
@@ -59,7 +68,8 @@ def test_two_processes(engine, tmp_path, subtests):
                 torch.testing.assert_close(first["resumed"], first["whole"], atol=0, rtol=0)
                 continue
             torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
-            assert first.get("share_prompts", True)
+            if job.get("share_prompts", True):
+                assert max(first["computed_fractions"]) < (0.5 if "carried" in name else 1)
             if "obstacle" in first:
                 assert bool(first["obstacle"]) == (engine == "fsdp2")
             if name in ("server", "colocate"):
@@ -67,15 +77,17 @@ def test_two_processes(engine, tmp_path, subtests):
             elif name == "LoRA":  # ZeRO-3 draws other initial adapters
                 assert all(weight.any() for key, weight in first["weights"].items() if "lora_B" in key)
             else:
-                assert_like_one_process(first, scenarios.call(**job, engine=None), initial[kind].state_dict())
-            if "flat" in job:
+                plain = {"share_prompts": False} if "carried" in name else {}
+                alone = scenarios.call(**job, **plain, engine=None)
+                assert_like_one_process(first, alone, initial[kind].state_dict(), same_logs=kind != "dpo")
+            if "flat" in job and "skip_zero_advantage" in first:
                 assert first["skip_zero_advantage"]
 
 
-def assert_like_one_process(run, alone, initial):
+def assert_like_one_process(run, alone, initial, same_logs):
     # The optimizer is plain SGD, so the change in the weights is the sum of the gradients.
     assert relative_error(flat(run["weights"]) - flat(initial), flat(alone["weights"]) - flat(initial)) < 1e-3
-    for ours, theirs in zip(run["logs"], alone["logs"], strict=True):
+    for ours, theirs in zip(run["logs"], alone["logs"], strict=True) if same_logs else []:  # DPO logs means of batches
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
 
 

@@ -11,9 +11,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import GenerationConfig, LogitsProcessorList
 
 from trl import GRPOTrainer
-from trl.rollout import cache, linears, loop
-from trl.rollout.sampler import draw
-from trl.scoring.exactness import EXACT_MODEL_TYPES
+from trl.generation import grouped_cache, linears, loop
+from trl.generation.sampler import draw
+from trl.prefix.support import EXACT_MODEL_TYPES
 
 from .metric_scenarios import lookup, tool_tokenizer
 from .processes import run_elsewhere
@@ -148,7 +148,7 @@ def test_bf16_gives_generates_probabilities_up_to_rounding(autocast):
 @pytest.mark.parametrize("steps_between_checks", [1, 5])
 def test_the_cache_grows_and_shrinks_and_rows_may_be_dropped_late(rows, steps_between_checks):
     checks = dict.fromkeys(loop.STEPS_BETWEEN_CHECKS, steps_between_checks)
-    with patch.object(cache, "_FIRST_ROOM", 3), patch.dict(loop.STEPS_BETWEEN_CHECKS, checks):
+    with patch.object(grouped_cache, "_FIRST_ROOM", 3), patch.dict(loop.STEPS_BETWEEN_CHECKS, checks):
         assert_same_probabilities(tiny_model().eval(), rows, max_new_tokens=41)
 
 

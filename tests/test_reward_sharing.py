@@ -8,12 +8,12 @@ from peft import LoraConfig
 from transformers import LlamaForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
-from trl.scoring.exactness import EXACT_MODEL_TYPES
+from trl.prefix.support import EXACT_MODEL_TYPES
 
 from .processes import run_elsewhere
 from .reward_training import pair_rows, reward_trainer, tiny_reward_model
 from .scripted_training import Record
-from .tiny_models import EOS, flat_gradient, relative_error, tiny_config, tiny_tokenizer
+from .tiny_models import EOS, as_text, flat_gradient, relative_error, tiny_config, tiny_tokenizer
 
 
 STEM = list(range(10, 34))
@@ -93,22 +93,26 @@ def test_an_encoder_falls_back_and_says_why(caplog):
     assert "share_prompts: off, because the architecture `bert`" in caplog.text
 
 
-def test_a_custom_head_falls_back():
-    assert not reward_trainer(mean_pooled()).share_prompts
+def test_a_custom_head_falls_back(caplog):
+    assert {rows for rows, _ in scores_and_gradient(mean_pooled(), True)[2]} == {2 * len(PAIRS)}
+    assert "share_prompts: off, because MeanPooled does not score" in caplog.text
 
 
-def test_a_left_padded_batch_falls_back():
+def test_a_left_padded_batch_gets_the_scores_of_a_right_padded_one():
     def left_padded(examples):
         sequences = [example[side] for side in ("chosen_ids", "rejected_ids") for example in examples]
         return tiny_tokenizer().pad({"input_ids": sequences}, return_tensors="pt")
 
     extras = {"data_collator": left_padded}
-    assert_same_as_padded(lambda: tiny_reward_model("gpt2"), packed=False, trainer_kwargs=extras)
+    scores = scores_and_gradient(tiny_reward_model("gpt2"), True, trainer_kwargs=extras)[0]
+    torch.testing.assert_close(scores, scores_and_gradient(tiny_reward_model("gpt2"), False)[0], atol=1e-4, rtol=0)
 
 
 def training_run(lora=None, **config):
     extras = {"peft_config": lora and LoraConfig(lora_dropout=0.05, init_lora_weights=False, **lora)}
-    trainer = reward_trainer(tiny_reward_model(), pair_rows(12), trainer_kwargs=extras, **config)
+    # A system prompt, to be carried from pass to pass.
+    rows = [row | {"prompt": as_text(STEM) + " " + row["prompt"]} for row in pair_rows(13)]
+    trainer = reward_trainer(tiny_reward_model(), rows, trainer_kwargs=extras, **config)
     record = Record()
     trainer.add_callback(record)
     trainer.model.get_input_embeddings().register_forward_pre_hook(record.on_forward)
@@ -128,6 +132,8 @@ def assert_same_run(shared, padded):
     "settings",
     [
         {"gradient_accumulation_steps": 2},
+        {"gradient_accumulation_steps": 4, "token_budget": 10_000},
+        {"gradient_accumulation_steps": 5, "token_budget": 30, "activation_checkpointing": True},
         {"activation_checkpointing": True},
         {"lora": {"task_type": "SEQ_CLS"}, "activation_checkpointing": True},
         {"lora": {"target_modules": "all-linear"}},

@@ -4,24 +4,32 @@ import random
 
 import pytest
 import torch
-from accelerate import PartialState
-from transformers import TrainingArguments, modeling_flash_attention_utils
+from accelerate import Accelerator
+from transformers import modeling_flash_attention_utils
 
-from trl.scoring import attention_plans, enable_prompt_sharing, score_with_shared_prompts
-from trl.scoring.exactness import EXACT_MODEL_TYPES
+from trl import GRPOConfig
+from trl.prefix.mixers import attention, attention_calls
+from trl.prefix.support import EXACT_MODEL_TYPES
+from trl.scoring.tokens import TokenScorer
 from trl.trainer.utils import add_fused_lm_head
 
-from .tiny_models import DEVICE, PAD, VOCABULARY, flat_gradient, random_words, relative_error, tiny_config, tiny_model
+from .by_hand import log_probabilities
+from .tiny_models import (
+    DEVICE,
+    PAD,
+    VOCABULARY,
+    flat_gradient,
+    random_words,
+    relative_error,
+    short_run,
+    tiny_config,
+    tiny_model,
+)
 
 
 WINDOW = 6
 # (prompt length, completion lengths): stems longer and shorter than their completions, a lone row, no stem at all
 GROUPS = [(19, [7, 1, 0, 12]), (3, [12, 9, 2]), (11, [5]), (1, [4, 1]), (8, [0, 0])]
-
-
-@pytest.fixture(autouse=True)
-def accelerate_state():
-    PartialState(cpu=DEVICE == "cpu")  # the logger needs it
 
 
 def padded_batch(groups=GROUPS):
@@ -38,15 +46,21 @@ def padded_batch(groups=GROUPS):
 
 def prepared(model):
     add_fused_lm_head(model, outputs=("log_probs", "entropy"))
-    assert enable_prompt_sharing(TrainingArguments(use_cpu=DEVICE == "cpu"), model, None, aux_loss=False)
     return model.to(DEVICE).train()
 
 
-def shared_scores(model, batch, completion_length):
+def scorer_of(model):
+    scorer = TokenScorer(short_run(GRPOConfig), Accelerator(cpu=DEVICE == "cpu"), lambda *sample: None, model)
+    scorer.share_policy(None, aux_loss=False)
+    assert scorer.shared(model)
+    return scorer
+
+
+def shared_scores(model, batch, completion_length, scorer=None, batch_size=None):
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     labels[:, :-completion_length] = -100
-    outputs = score_with_shared_prompts(model, batch, labels, completion_length)
-    return outputs and (outputs.log_probs, outputs.entropy)
+    outputs = (scorer or scorer_of(model))(model, labels, batch_size, **batch)
+    return outputs.log_probs[:, -completion_length:], outputs.entropy[:, -completion_length:]
 
 
 def plain_scores(model, batch, completion_length):
@@ -74,6 +88,10 @@ def assert_exact(model, reference=None, groups=GROUPS):
     actual = shared_scores(model, batch, completion_length)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
     assert relative_error(gradient_of(model, *actual), expected_gradient) < 1e-4
+    with torch.no_grad():  # in several passes, which carry the prompts
+        torch.testing.assert_close(
+            shared_scores(model, batch, completion_length, batch_size=1), expected, atol=1e-4, rtol=0
+        )
 
 
 def windowed(model_type):
@@ -118,8 +136,9 @@ def test_rope_scaling_that_ignores_the_length_is_exact(rope):
 @pytest.mark.parametrize("call_cost", [0, 50, 10**9])
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
 def test_any_split_into_kernel_calls_is_exact(monkeypatch, model_type, call_cost):
-    monkeypatch.setattr(attention_plans, "_CPU_CALL_COST", call_cost)
-    monkeypatch.setattr(attention_plans, "_ACCELERATOR_CALL_COST", call_cost)
+    monkeypatch.setattr(attention_calls, "_CPU_CALL_COST", call_cost)
+    monkeypatch.setattr(attention_calls, "_ACCELERATOR_CALL_COST", call_cost)
+    monkeypatch.setattr(attention, "_MOST_COPIES", 1)
     model = prepared(tiny_model(model_type, sliding_window=WINDOW))
     rng = random.Random(call_cost)
     for _ in range(10):
@@ -185,10 +204,11 @@ def test_the_model_reads_each_prompt_once_and_no_padding():
     lengths = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].numel()))
     shared_scores(model, *padded_batch([(19, [7, 1, 0, 12]), (3, [12, 9, 2]), (8, [0, 0])]))
-    assert lengths == [(18 + 7 + 1 + 12) + (2 + 12 + 9 + 2)]
+    assert lengths == [(19 + 6 + 0 + 11) + (3 + 11 + 8 + 1)]  # a last token predicts nothing
 
 
 def test_attention_grows_with_the_number_of_groups_and_not_with_its_square(monkeypatch):
+    monkeypatch.setattr(attention_calls, "_ACCELERATOR_CALL_COST", attention_calls._CPU_CALL_COST)
     sdpa, pairs = torch.nn.functional.scaled_dot_product_attention, []
 
     def counting_sdpa(query, key, *args, **kwargs):
@@ -198,7 +218,7 @@ def test_attention_grows_with_the_number_of_groups_and_not_with_its_square(monke
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting_sdpa)
     model = prepared(tiny_model(num_hidden_layers=1))
     shared_scores(model, *padded_batch([(41, [10] * 4)] * 20))
-    assert pairs == [20 * 50 * 50, 60 * 10 * 50]
+    assert sum(pairs) < 20 * 2 * (41 + 4 * 10) ** 2
 
 
 def test_a_vocabulary_of_several_head_tiles_is_exact():
@@ -224,22 +244,51 @@ def test_a_batch_of_empty_completions_gives_every_weight_a_zero_gradient():
     assert all(parameter.grad is not None and not parameter.grad.any() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("columns", [slice(0, 6), slice(3, 4), slice(7, 8)], ids=["no prompt", "prompt", "completion"])
-def test_an_empty_prompt_or_a_gap_in_the_mask_is_left_to_the_caller(columns):
-    model = prepared(tiny_model())
-    batch, completion_length = padded_batch([(5, [4, 4])])
-    batch["attention_mask"][0, columns] = 0
-    assert shared_scores(model, batch, completion_length) is None
+@pytest.mark.parametrize("column", [3, 7], ids=["prompt", "completion"])
+def test_a_masked_token_is_left_out_of_its_row(column):
+    model = prepared(tiny_model("gpt2"))
+    batch, completion_length = padded_batch([(5, [4])])
+    batch["attention_mask"][0, column] = 0
+    tokens = batch["input_ids"][batch["attention_mask"] == 1].tolist()
+    start = 4 if column == 3 else 5
+    actual = shared_scores(model, batch, completion_length)[0]
+    torch.testing.assert_close(actual[actual != 0], log_probabilities(model, tokens[:start], tokens[start:]))
 
 
-def test_a_model_that_was_not_set_up_is_left_to_the_caller():
-    assert shared_scores(tiny_model(), *padded_batch()) is None
+def test_a_model_that_was_not_set_up_runs_its_padded_batch():
+    other, shapes = prepared(tiny_model()), []
+    other.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    batch, completion_length = padded_batch()
+    shared_scores(other, batch, completion_length, scorer_of(prepared(tiny_model())))
+    assert shapes == [batch["input_ids"].shape]
+
+
+def test_the_first_entropies_of_a_group_tie_exactly():
+    _, entropy = shared_scores(prepared(tiny_model()), *padded_batch([(19, [3] * 37)]))
+    assert len(set(entropy[:, 0].tolist())) == 1
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_what_is_kept_for_the_backward_pass_holds_no_copy_of_a_prompt_for_each_completion(implementation):
+    def kept_bytes(completions):
+        storages = {}
+
+        def keep(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            shared_scores(model, *padded_batch([(400, [3] * completions)]))
+        return sum(storage.nbytes() for storage in storages.values())
+
+    model = prepared(tiny_model(attn_implementation=implementation))
+    assert kept_bytes(32) < 1.25 * kept_bytes(2)  # it has 15% more tokens
 
 
 def test_attention_that_bypasses_the_interface_is_refused():
     model = prepared(tiny_model())
     model.model.layers[1].self_attn.forward = lambda hidden_states, **kwargs: (hidden_states, None)
-    with pytest.raises(RuntimeError, match="LlamaAttention.*share_prompts=False"):
+    with pytest.raises(RuntimeError, match="LlamaForCausalLM.*share_prompts=False"):
         shared_scores(model, *padded_batch())
     assert model.config._attn_implementation == "sdpa"
 

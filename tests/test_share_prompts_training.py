@@ -180,17 +180,19 @@ def test_evaluation_gives_the_same_numbers(kind, llama):
 @both_trainers
 def test_policy_old_policy_and_reference_each_read_a_prompt_once(kind, llama):
     dataset = Dataset.from_dict({"prompt": [" ".join([word] * 20) for word in ("7", "8", "9")]})
+    firsts = iter(range(3, 64))
     _, record = train(
         kind,
         llama,
-        script=lambda rng: [*random_words(rng, 4), EOS],
+        script=lambda rng: [next(firsts), *random_words(rng, 3), EOS],
         trainer_kwargs={"train_dataset": dataset},
         beta=0.1,
         num_iterations=2,
         max_steps=1,
         **ACCUMULATED,
     )
-    assert record.input_shapes == [(1, 19 + 4 * 5)] * 3 * 3  # three groups, three passes
+    # Three groups, three times. A prompt's last token is in each pass that has one of its completions.
+    assert 0 <= sum(length for _, length in record.input_shapes) - 3 * 3 * (20 + 4 * 4) < len(record.input_shapes)
 
 
 @both_trainers
@@ -199,9 +201,8 @@ def test_policy_old_policy_and_reference_each_read_a_prompt_once(kind, llama):
 )
 def test_common_architectures_take_the_fast_path(kind, model_type, tmp_path, caplog):
     model = save_tiny_model(tmp_path, model_type, **WINDOW)
-    assert_same_training(kind, model, beta=0.1, activation_checkpointing=True, router_aux_loss_coef=0.0)
-    (line,) = [line for line in caplog.messages if "share_prompts" in line]
-    assert "share_prompts: on" in line
+    assert_same_training(kind, model, beta=0.1, activation_checkpointing=True)
+    assert ["share_prompts: on" in line for line in caplog.messages if "share_prompts" in line] == [True, True]
 
 
 def test_router_logits_that_no_loss_uses_do_not_get_in_the_way(tmp_path):
@@ -217,7 +218,6 @@ FALLBACKS = {
     "`qwen3_next`": ({"model_type": "qwen3_next"}, {}),
     "`lfm2`": ({"model_type": "lfm2"}, {}),
     "`qwen2_moe`": ({"model_type": "qwen2_moe", **WINDOW}, {}),  # its window never reaches the attention function
-    "router_aux_loss_coef=0": ({"model_type": "qwen3_moe"}, {}),
     "mlp` draws noise": ({"model_type": "mixtral", "router_jitter_noise": 0.1}, NOISY | {"router_aux_loss_coef": 0.0}),
     "`dynamic` RoPE": ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}, {}),
     "`longrope` RoPE": (
@@ -243,8 +243,8 @@ def test_what_cannot_be_exact_falls_back_and_says_why(kind, reason, tmp_path, ca
     assert "share_prompts: off" in line and reason in line
 
 
-def test_an_entropy_quantile_falls_back(llama):
-    assert_same_training("grpo", llama, packed=False, top_entropy_quantile=0.4, **ACCUMULATED)
+def test_an_entropy_quantile_keeps_the_same_tokens(llama):
+    assert_same_training("grpo", llama, top_entropy_quantile=0.4, **ACCUMULATED)
 
 
 def test_an_adapters_default_dropout_does_not_get_in_the_way(llama):
@@ -304,25 +304,6 @@ def test_no_hook_is_left_on_attention(kind, llama):
     trainer.evaluate()
     attentions = [layer.self_attn for model in (trainer.model, trainer.ref_model) for layer in model.model.layers]
     assert record.packed and not any(module._forward_pre_hooks or module._forward_hooks for module in attentions)
-
-
-def test_in_bf16_the_first_pass_repeats_the_old_policys_log_probabilities_exactly(llama):
-    gaps = []
-
-    class Watching(RLOOTrainer):
-        def _prepare_inputs(self, batch):
-            self.old_logps = (inputs := super()._prepare_inputs(batch))["old_logps"]
-            return inputs
-
-        def _get_per_token_logps_and_entropies(self, *args, **kwargs):
-            outputs = super()._get_per_token_logps_and_entropies(*args, **kwargs)
-            if torch.is_grad_enabled():
-                gaps.append(outputs[0].sum(1) - self.old_logps)
-            return outputs
-
-    settings = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "gradient_accumulation_steps": 4}
-    train("rloo", llama, trainer_class=Watching, **settings)
-    assert len(gaps) == 8 and torch.cat(gaps).abs().max() < 1e-5
 
 
 def test_a_second_trainer_can_reuse_the_model(llama):

@@ -4,11 +4,12 @@ import logging
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 
 from .processes import run_elsewhere
-from .scripted_training import Record, make_trainer
-from .tiny_models import relative_error, save_tiny_model
+from .scripted_training import Record, make_trainer, prompts
+from .tiny_models import EOS, as_text, relative_error, save_tiny_model
 
 
 both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
@@ -20,7 +21,7 @@ def llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
-def run(kind, model, signal, lora=False, **config):
+def run(kind, model, signal, lora=False, dataset=None, **config):
     """`signal` has a list for each generation batch, of whether each group's rewards differ."""
     batches = iter(signal)
 
@@ -29,25 +30,26 @@ def run(kind, model, signal, lora=False, **config):
         return [0.3 + (row % 4) ** 2 * differ[row // 4] for row in range(first, first + len(completion_ids))]
 
     extras = {"reward_funcs": reward, "peft_config": LoraConfig(init_lora_weights=False) if lora else None}
+    extras["train_dataset"] = dataset or prompts()
     # Momentum and decay tell a zero gradient from none.
     config = {"optim": "adamw_torch", "adam_epsilon": 1e-2, "weight_decay": 0.1, "learning_rate": 1e-3} | config
     config = {"beta": 0.0, "gradient_accumulation_steps": 2, "max_steps": len(signal)} | config
     trainer, record, passes = make_trainer(kind, model, trainer_kwargs=extras, **config), Record(), []
     trainer.add_callback(record)
-    score = trainer._get_per_token_logps_and_entropies
 
-    def counting(model, input_ids, *args, **kwargs):
-        if torch.is_grad_enabled():
-            passes.append(len(input_ids) if input_ids.size(1) > 2 else "one token")
-        return score(model, input_ids, *args, **kwargs)
+    def count(module, inputs):
+        passes.append((torch.is_grad_enabled(), *inputs[0].shape))
 
-    trainer._get_per_token_logps_and_entropies = counting
+    trainer.model.get_input_embeddings().register_forward_pre_hook(count)
     trainer.train()
     return {
         "gradients": torch.stack(record.gradients),
         "optimizer": trainer.optimizer.state_dict()["state"],
         "weights": trainer.model.state_dict(),
-        "logs": [{k: v for k, v in logs.items() if k != "step_time"} for logs in trainer.state.log_history[:-1]],
+        "logs": [
+            {k: v for k, v in logs.items() if k not in ("step_time", "sharing/computed_fraction")}
+            for logs in trainer.state.log_history[:-1]
+        ],
         "passes": passes,
     }
 
@@ -86,8 +88,19 @@ def test_training_is_the_same_as_without_skipping(kind, llama, config):
 
 
 @both_trainers
-def test_only_rows_with_an_advantage_get_a_graph(kind, llama):
-    assert run(kind, llama, SIGNAL)["passes"] == [4, "one token", 8]
+@pytest.mark.parametrize("share_prompts", [True, False])
+def test_only_rows_with_an_advantage_get_a_graph(kind, llama, share_prompts):
+    firsts = iter(range(3, 64))
+    dataset = Dataset.from_dict({"prompt": [as_text([first] * 10) for first in range(3, 15)]})
+    settings = {"script": lambda rng: [next(firsts), 5, EOS], "dataset": dataset, "share_prompts": share_prompts}
+    passes = run(kind, llama, SIGNAL, **settings)["passes"]
+    group = 10 + 4 * 2 if share_prompts else 4 * 13
+    # A step without any signal still needs a backward pass, for which a token or two do.
+    assert [rows * length for has_graph, rows, length in passes if has_graph] == [
+        group,
+        1 if share_prompts else 2,
+        2 * group,
+    ]
 
 
 def test_rloo_skips_with_a_reference_model_since_its_penalty_is_in_the_reward(llama):
@@ -108,15 +121,20 @@ def test_rloo_skips_with_a_reference_model_since_its_penalty_is_in_the_reward(ll
 )
 def test_it_turns_itself_off_where_flat_rows_matter(kind, tmp_path, model_type, config, cause, caplog):
     with caplog.at_level(logging.WARNING):
-        assert run(kind, save_tiny_model(tmp_path, model_type), SIGNAL, **config)["passes"] == [8] * 6
+        model = save_tiny_model(tmp_path, model_type)
+        passes = run(kind, model, SIGNAL, **config)["passes"]
+    assert passes == run(kind, model, SIGNAL, skip_zero_advantage=False, **config)["passes"]
     assert f"skip_zero_advantage: off, because of {cause}" in caplog.text
 
 
-def test_a_process_with_nothing_to_learn_keeps_pace_with_the_other(llama, tmp_path):
-    # The first process has the first two groups: nothing beside everything, nothing beside nothing, some beside all.
-    job = {"model": llama, "signal": [[0, 0, 1, 1], [0, 0, 0, 0], [1, 0, 1, 1]], "per_device_train_batch_size": 4}
-    job |= {"use_cpu": True, "ddp_backend": "gloo"}
-    jobs = [job | {"kind": kind, "skip_zero_advantage": skip} for kind in ("grpo", "rloo") for skip in (True, False)]
+def test_processes_skip_together_and_make_no_more_passes_for_it(llama, tmp_path):
+    # The first process has the first two groups: nothing beside everything, nothing beside nothing, some beside some.
+    job = {"model": llama, "signal": [[0, 0, 1, 1], [0, 0, 0, 0], [1, 0, 0, 1]], "per_device_train_batch_size": 2}
+    job |= {"gradient_accumulation_steps": 4, "use_cpu": True, "ddp_backend": "gloo", "token_budget": 30}
+    setups = [{"kind": "grpo"}, {"kind": "rloo"}, {"kind": "grpo", "share_prompts": False}]
+    jobs = [job | setup | {"skip_zero_advantage": skip} for setup in setups for skip in (True, False)]
     for results in run_elsewhere(run, jobs, tmp_path, processes=2):
-        assert_same(*results[:2])
-        assert_same(*results[2:])
+        for skipping, plain in zip(results[::2], results[1::2], strict=True):
+            assert_same(skipping, plain)
+            assert len(skipping["passes"]) <= len(plain["passes"])
+            assert not all(has_graph for has_graph, _, _ in skipping["passes"])

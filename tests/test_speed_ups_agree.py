@@ -18,7 +18,7 @@ LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vesp
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return [save_tiny_model(tmp_path_factory.mktemp(name), name) for name in ("llama", "gpt2")]
+    return [save_tiny_model(tmp_path_factory.mktemp(name), name) for name in ("llama", "gpt2", "qwen3_moe")]
 
 
 def draw(rng):
@@ -36,9 +36,11 @@ def draw(rng):
         "beta": rng.choice([0.0, 0.0, 0.1]),
         "activation_checkpointing": rng.random() < 0.3,
         "max_steps": 4,
+        "token_budget": rng.choice([None, None, 25, 60, 10_000]),
     }
     if kind == "grpo":
         settings["loss_type"] = rng.choice(LOSS_TYPES)
+        settings |= rng.choice([{}, {}, {}, {"entropy_coef": 0.1}])
     prompts_per_batch, system = rows // generations, random_words(rng, rng.choice([0, 6]))
     count = prompts_per_batch * rng.randint(1, 3) + rng.randrange(prompts_per_batch)
     prompts = [as_text(system + random_words(rng, rng.randint(1, 20))) for _ in range(count)]

@@ -82,6 +82,9 @@ class MetricWindows(TrainerCallback):
     def __getitem__(self, mode: str) -> MetricWindow:
         return self.windows[mode]
 
+    def add_mean(self, mode: str, key: str, value: float, weight: float) -> None:
+        self[mode].add(key, "mean", value, weight)
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self["train"].clear()
 

@@ -52,6 +52,10 @@ def noise_sources(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
         yield from ((name, module, setting) for setting in settings)
 
 
+def noisy_module(model: nn.Module) -> str | None:
+    return next((name for name, _, _ in noise_sources(model)), None)
+
+
 def disable_noise(model: nn.Module) -> None:
     """Make `model` compute in training mode what it does in evaluation mode. Its config, which is saved, stays."""
     for _, module, setting in list(noise_sources(model)):

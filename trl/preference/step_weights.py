@@ -16,7 +16,8 @@ class StepWeights(TrainerCallback):
 
     def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
-        self._waiting: list[tuple[int | None, float]] = []
+        self._weights: list[tuple[int, float]] = []
+        self._trained = 0
 
     def fetch(self, loader: Iterator[Any], count: int) -> Iterator[Any]:
         """The batches of the next optimizer step. Call on every process."""
@@ -33,15 +34,16 @@ class StepWeights(TrainerCallback):
             spare = gather_object([send_to_device(batch, "cpu") for batch in batches[:1]])[0]
             pairs += [0] * (most - len(batches))
             batches += [spare] * (most - len(batches))
-        self._waiting = [(own, own * most * len(by_process) / total) for own in pairs] if total else []
+        self._trained = 0
+        self._weights = [(own, own * most * len(by_process) / total) for own in pairs] if total else []
         return iter(batches)
 
-    @property
-    def current(self) -> tuple[int | None, float]:
-        """How many pairs of the batch in training are no repeats, and the factor for their mean loss."""
-        return self._waiting[0] if self._waiting else (None, 1.0)
+    def of(self, batch: int | None = None) -> tuple[int | None, float]:
+        """A batch's count of pairs that are no repeats, and the factor for their loss. By default, the latest's."""
+        batch = self._trained if batch is None else batch
+        return self._weights[batch] if batch < len(self._weights) else (None, 1.0)
 
     def on_substep_end(self, *args: Any, **kwargs: Any) -> None:
-        del self._waiting[:1]
+        self._trained += 1
 
     on_step_end = on_substep_end

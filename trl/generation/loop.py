@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from ..scoring.prefix_packing import pack_prefixes
-from .cache import GroupedCache
+from ..prefix.carry import Carry
+from ..prefix.model import PrefixModel
+from ..prefix.tree import Layout, Tree
+from .grouped_cache import GroupedCache
 from .linears import prepared_linears
-from .runner import decode, prefill
 from .sampler import draw, next_scores
 
 
@@ -28,14 +29,19 @@ def generate_in_groups(
     device, (batch, start) = input_ids.device, input_ids.shape
     mask = model_kwargs.get("attention_mask")
     lengths = torch.full((batch,), start, device=device) if mask is None else mask.sum(1)
-    prompts = [ids[start - length :] for ids, length in zip(input_ids.tolist(), lengths.tolist(), strict=True)]
+    tree, shared = Tree(), PrefixModel(model)
+    prompts = [
+        tree.add(ids[start - size :]) for ids, size in zip(input_ids.cpu().numpy(), lengths.tolist(), strict=True)
+    ]
 
     firsts: dict[Any, int] = {}
-    first_copy = [firsts.setdefault(tuple(ids), row) for row, ids in enumerate(prompts)]
+    first_copy = [firsts.setdefault(prompt, row) for row, prompt in enumerate(prompts)]
     places = {row: place for place, row in enumerate(firsts.values())}
-    packed = pack_prefixes([prompts[row] for row in places])
+    carry = Carry({}, layout := Layout(firsts), kept=())
+    slots = [layout.slots(prompt.path) for prompt in firsts]
     live = list(range(batch)) if generation_config.do_sample else list(places)  # greedy copies would all end alike
-    cache = GroupedCache(packed, {row: places[first_copy[row]] for row in live}, generation_config.max_length - start)
+    prompt_of_row = {row: places[first_copy[row]] for row in live}
+    cache = GroupedCache(shared.attention(carry), slots, prompt_of_row, generation_config.max_length - start)
 
     sequences = input_ids.new_full((batch, generation_config.max_length), generation_config.pad_token_id)
     sequences[:, :start] = input_ids
@@ -43,7 +49,11 @@ def generate_in_groups(
     steps_between_checks = STEPS_BETWEEN_CHECKS["cpu" if input_ids.is_cpu else "accelerator"]
     # Quantized layers keep tensors from one call to the next, which training could not use after inference mode.
     with torch.no_grad() if vars(model).get("is_quantized") else torch.inference_mode():
-        logits = prefill(model, packed, cache, device)[list(cache.prompt_of_row.values())]
+        # A list, because a model that is spread over devices ends on another one than it starts on.
+        last_slots = [int(own[-1]) for own in slots]
+        logits = shared.run(model, carry, device, cache, logits_to_keep=last_slots).logits[
+            0, [*prompt_of_row.values()]
+        ]
         with prepared_linears(model, cache.max_new_tokens):
             for end in range(start, generation_config.max_length):
                 scores = next_scores(logits_processor, sequences[:, :end], rows, logits)
@@ -57,5 +67,7 @@ def generate_in_groups(
                     if len(going) < len(rows):
                         cache.keep(going)
                         rows, has_ended = torch.tensor(going, device=device), has_ended.new_zeros(len(going))
-                logits = decode(model, cache, sequences[rows, end, None], lengths[rows, None] + (end - start))
+                cache.advance()
+                positions = lengths[rows, None] + (end - start)
+                logits = shared.call(model, cache, sequences[rows, end, None], positions).logits[:, 0]
     return sequences[:, : end + 1] if generation_config.do_sample else sequences[first_copy, : end + 1]

@@ -3,11 +3,11 @@
 from typing import Any
 
 from accelerate.logging import get_logger
-from accelerate.utils import is_peft_model
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation.configuration_utils import GenerationMode
 
-from ..scoring.exactness import model_obstacle, noise_obstacle, run_obstacle
+from ..models.noise import noisy_module
+from ..prefix.support import fallback_reason, without_adapters
 from .loop import generate_in_groups
 
 
@@ -25,10 +25,10 @@ _UNSERVED = (
 
 
 def _setup_obstacle(args: Any, model: Any, is_sharded: bool) -> str | None:
-    base = model.get_base_model() if is_peft_model(model) else model
+    base = without_adapters(model)
     if is_sharded:
         return "the weights stay sharded during generation, so every process must take the same steps"
-    if obstacle := model_obstacle(model) or noise_obstacle(model) or run_obstacle(args):
+    if obstacle := fallback_reason(model, args, noisy_module(model)):
         return obstacle
     if type(base).generate is not GenerationMixin.generate or "generate" in vars(base):
         return f"{type(base).__name__} has a `generate` of its own"

@@ -10,12 +10,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..scoring.attention_hook import PackedAttention
-from ..scoring.prefix_packing import PackedPrefixes
+from ..prefix.model import Mixer
 
 
 # A limit of thousands of tokens is rarely reached by many rows, so room starts here and doubles.
@@ -52,30 +52,52 @@ class _Layer:
     generated: list[torch.Tensor]  # keys and values, (heads, seats, room, head size)
 
 
-class GroupedCache(PackedAttention):
+class GroupedCache:
     """
-    Keeps the keys and values of a packed prefill, then serves one token for each row at a time.
+    Keeps the keys and values of a prefill over a tree, then serves one token for each row at a time.
 
     Args:
-        packed (`PackedPrefixes`):
-            Distinct prompts.
+        prefill (`Mixer`):
+            Attention over the tree of the distinct prompts.
+        slots (`list[np.ndarray]`):
+            Where each prompt's tokens are in that tree.
         prompt_of_row (`dict[int, int]`):
-            For each row of the batch, its prompt's place in `packed`.
+            For each row of the batch, its prompt's place in `slots`.
         max_new_tokens (`int`):
             Most tokens that a row can get.
     """
 
-    def __init__(self, packed: PackedPrefixes, prompt_of_row: dict[int, int], max_new_tokens: int) -> None:
-        super().__init__(packed.sequences)
+    def __init__(
+        self, prefill: Mixer, slots: list[np.ndarray], prompt_of_row: dict[int, int], max_new_tokens: int
+    ) -> None:
+        self.prefill = prefill
         self.prompt_of_row, self.max_new_tokens = prompt_of_row, max_new_tokens
         self.grid = _Grid(prompt_of_row)
         self.layers: dict[nn.Module, _Layer] = {}
         self.length, self.room = 0, min(_FIRST_ROOM, max_new_tokens)
-        slots = [torch.tensor(slots) for slots in packed.slots]
-        self._slots = pad_sequence(slots, batch_first=True, padding_value=-1, padding_side="left")  # of each prompt
+        self._slots = pad_sequence(
+            list(map(torch.from_numpy, slots)), batch_first=True, padding_value=-1, padding_side="left"
+        )
         self.keep(list(prompt_of_row))
 
-    def observe(self, module: nn.Module, key: torch.Tensor, value: torch.Tensor) -> None:
+    def attend(
+        self,
+        module: nn.Module,
+        kernel: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        options: dict[str, Any],
+    ) -> torch.Tensor:
+        if self.length == 0:
+            self._keep_prompts(module, key, value)
+            return self.prefill.attend(module, kernel, query, key, value, options)
+        if not torch.is_autocast_enabled(query.device.type):
+            return self._decode(module, query, key, value, options)
+        with torch.autocast(query.device.type, enabled=False):
+            return self._decode(module, query, key, value, options)
+
+    def _keep_prompts(self, module: nn.Module, key: torch.Tensor, value: torch.Tensor) -> None:
         slots = self._slots[self.grid.prompts].to(key.device)
         # A CPU multiplies small matrices fastest in float32.
         dtype = torch.float32 if key.is_cpu else value.dtype
@@ -124,7 +146,7 @@ class GroupedCache(PackedAttention):
             self._indices[device, heads] = (moves[0], moves[1], mask.to(device, torch.float32))
         return self._indices[device, heads]
 
-    def attend(
+    def _decode(
         self, module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
     ) -> torch.Tensor:
         """(rows, heads, 1, head size) -> (rows, 1, heads, head size), with the options of an attention function."""

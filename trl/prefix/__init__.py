@@ -1,0 +1,1 @@
+"""Runs rows of tokens through a model with each common prefix computed once."""

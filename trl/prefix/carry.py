@@ -1,0 +1,71 @@
+"""Carries what a prefix left in each layer from one pass to later ones, and their gradients back to it.
+
+The pass that first computes a node keeps its states, detached. Later passes read them, and their gradients add up
+there. The last pass computes the node again, and adds that sum in its own backward pass.
+"""
+
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import torch
+
+from .tree import Layout, Node
+
+
+States = dict[Node, dict[Hashable, torch.Tensor]]
+
+
+class _AddGradient(torch.autograd.Function):
+    """A term of the loss would not do: a loss scaler has scaled the sum already, and would scale it again."""
+
+    @staticmethod
+    def forward(ctx: Any, states: torch.Tensor, sums: list[tuple[slice, torch.Tensor]]) -> torch.Tensor:
+        ctx.sums = sums
+        return states.view_as(states)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        gradient = gradient.clone()
+        for span, total in ctx.sums:
+            gradient[span] += total
+        return gradient, None
+
+
+class Carry:
+    """
+    One pass's use of the states that outlive it.
+
+    Args:
+        states (`dict`):
+            What earlier passes have kept, by node and then by name. This pass adds to it, and takes from it.
+        layout (`Layout`):
+            Nodes of this pass.
+        kept (`Collection[Node]`):
+            Computed nodes that a later pass will read.
+    """
+
+    def __init__(self, states: States, layout: Layout, kept: Collection[Node]) -> None:
+        self.layout, self.has_gradient = layout, torch.is_grad_enabled()
+        self._read = [states[node] for node in layout.carried]
+        self._owed = {
+            node: {name: state.grad for name, state in states.pop(node).items() if state.grad is not None}
+            for node in layout.computed
+            if node in states
+        }
+        self._kept = {node: states.setdefault(node, {}) for node in kept}
+
+    def join(self, name: Hashable, states: torch.Tensor, spans: dict[Node, slice] | None = None) -> torch.Tensor:
+        """
+        The computed nodes' `states`, followed by the carried nodes'. Activation checkpointing may call it twice.
+
+        `spans` says which part of the first dimension belongs to each node, if that is not its slots.
+        """
+        spans = spans or self.layout.spans
+        # Reentrant checkpointing first runs without a graph, so `states` cannot tell then.
+        needs_gradient = states.requires_grad or (self.has_gradient and not torch.is_grad_enabled())
+        for node, kept in self._kept.items():
+            if name not in kept:
+                kept[name] = states[spans[node]].detach().clone().requires_grad_(needs_gradient)
+        if sums := [(spans[node], owed[name]) for node, owed in self._owed.items() if name in owed]:
+            states = _AddGradient.apply(states, sums)
+        return torch.cat([states, *(read[name] for read in self._read)]) if self._read else states
