@@ -151,3 +151,18 @@ def test_a_stored_dataset_is_checked_once_for_a_tokenizer_and_a_context(tmp_path
     assert tokenized_by_the_check(Dataset.load_from_disk(tmp_path), context=300) < 10
     assert tokenized_by_the_check(Dataset.load_from_disk(tmp_path), context=301) > 100
     assert tokenized_by_the_check(Dataset.load_from_disk(tmp_path), context=300, template_tokens=21) > 100
+
+
+@both_trainers
+def test_a_tool_call_needs_no_content(kind, llama):
+    call = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "9", "arguments": {}}}]}
+    prompt = [*chat("3"), call, {"role": "tool", "content": "4"}]
+    seen = []
+
+    def reward(prompts, **kwargs):
+        seen.extend(prompts)
+        return [0.0] * len(prompts)
+
+    dataset = Dataset.from_dict({"prompt": [prompt] * 2}, on_mixed_types="use_json")
+    trainer_on(kind, llama, dataset, {"reward_funcs": reward}).train()
+    assert seen == [prompt] * 8
