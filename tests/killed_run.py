@@ -1,4 +1,4 @@
-"""A training run in a process of its own, which stops at a chosen point of a save so that a test can kill it."""
+"""Runs that save checkpoints and are cut short, some in a process of their own that a test kills within a save."""
 
 import json
 import os
@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from transformers import Trainer, TrainerState
+import torch
+from transformers import Trainer, TrainerCallback, TrainerState
 
 from .reward_training import reward_trainer
 from .scripted_training import make_trainer
@@ -20,6 +21,50 @@ def saving_trainer(kind, model, folder, **config):
     if kind == "reward":
         return reward_trainer(model, **config)
     return make_trainer(kind, model, script=None, max_completion_length=5, **config)
+
+
+class At(TrainerCallback):
+    """Calls `action` once, at an event of the step that is given, counting from 1."""
+
+    def __init__(self, event, step, action):
+        done_before = step - 1 if event in ("on_step_begin", "on_pre_optimizer_step") else step
+        actions = [action]
+
+        def act(args, state, control, **kwargs):
+            if state.global_step == done_before and actions:
+                actions.pop()()
+
+        setattr(self, event, act)
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def trained(resume=None, callback=None, **job):
+    trainer = saving_trainer(**job)
+    if callback:
+        trainer.add_callback(callback)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def assert_same_weights(model, other):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), atol=0, rtol=0)
+
+
+def checkpoints_in(folder):
+    return sorted(int(each.name.removeprefix("checkpoint-")) for each in folder.glob("checkpoint-*"))
+
+
+def contents(folder):
+    files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    assert files
+    return files
 
 
 def kill_during_save(point, step, **job):

@@ -58,6 +58,6 @@ def test_a_run_logs_such_text_unchanged(kind, tmp_path, capsys):
     make_trainer(kind, save_tiny_model(tmp_path / "model"), trainer_kwargs=extras, **config).train()
     shown = capsys.readouterr().out
     assert MARKUP in shown and "\x1b" not in shown
-    if kind == "grpo":  # RLOO writes no file
+    if kind == "grpo":  # without other changes, RLOO writes no file
         table = pq.read_table(tmp_path / "completions/completions_00001.parquet").to_pydict()
         assert table["prompt"] == table["[/note]"] == [MARKUP + ESCAPES] * 8

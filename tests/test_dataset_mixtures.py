@@ -86,3 +86,9 @@ def test_other_trainers_get_the_tokens_of_a_mixture(kind, tmp_path, streaming):
     tokens = [row["input_ids"][2:] if kind == "SFT" else row["chosen_ids"] for row in trainer.train_dataset]
     assert tokens == [[5, 6], [7], [5, 6]]
     assert trainer.train().global_step == 1
+
+
+@stream_or_not
+def test_a_mixture_lists_its_parquet_files_so_that_a_run_leaves_them_in_place(tmp_path, streaming):
+    rows = mixture(tmp_path, [pd.DataFrame({"a": [1]})] * 2, streaming)
+    assert list(rows.info.download_checksums) == [str(tmp_path / f"{part}/train.parquet") for part in (0, 1)]

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from . import engine_scenarios as scenarios
+from .engine_mishaps import run_with_mishaps
 from .processes import run_elsewhere
 from .reward_training import tiny_reward_model
 from .tiny_models import relative_error, save_tiny_model
@@ -37,6 +38,9 @@ def jobs_for(model, reward_model, folder):
         jobs |= {
             (kind, mode): job | {"function": scenarios.vllm_training, "mode": mode} for mode in ("server", "colocate")
         }
+    for kind in [*KINDS, "reward"] if os.environ.get("ALL_ENGINES") else ["grpo"]:
+        job = {"kind": kind, "model": reward_model if kind == "reward" else model, "folder": folder / kind / "bad"}
+        jobs[kind, "mishaps"] = job | {"function": run_with_mishaps}
     return jobs
 
 
@@ -55,7 +59,7 @@ def test_two_processes(engine, tmp_path, subtests):
     for ((kind, name), job), first, second in zip(jobs.items(), *results, strict=True):
         with subtests.test(f"{kind}: {name}"):
             assert first["engine"] == second["engine"] == engine
-            if name == "resume":
+            if name in ("resume", "mishaps"):
                 torch.testing.assert_close(first["resumed"], first["whole"], atol=0, rtol=0)
                 continue
             torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)

@@ -1,9 +1,11 @@
 """A run that resumes from any checkpoint sees the same prompts, and ends with the same weights, bit for bit."""
 
+import importlib
 import logging
 import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
@@ -14,6 +16,7 @@ from safetensors.torch import save_file
 
 import trl
 
+from .killed_run import At, assert_same_weights, checkpoints_in, contents, crash, trained
 from .processes import run_elsewhere
 from .reward_training import pair_rows, reward_trainer
 from .scripted_training import make_trainer, prompts
@@ -145,6 +148,11 @@ def test_a_batch_that_cannot_be_saved_costs_no_checkpoint(llama, tmp_path, caplo
     assert list(run("grpo", llama, tmp_path, tmp_path / "checkpoint-1", **config)[1]) == [1]
 
 
+FILES_OF_FORK_1 = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
+FILES_OF_FORK_1 |= {"tokenizer_config.json", "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth"}
+FILES_OF_FORK_1 |= {"trainer_state.json", "trl_state/rollouts_0.safetensors"}
+
+
 def write_format_1(checkpoint, version="1"):
     """Spelt out, so that a later release has to go on reading it."""
     structure = """{"dict": {"batches_trained": 1, "layout": {"dict": {"world_size": 1,
@@ -165,8 +173,50 @@ def test_format_1_opens_and_a_later_one_is_refused(llama, tmp_path):
     with safe_open(checkpoint / "trl_state/rollouts_0.safetensors", "pt") as file:
         assert file.metadata()["format_version"] == "1"
     write_format_1(checkpoint)
+    (checkpoint / "trl_state/files.json").unlink()
+    assert contents(checkpoint).keys() == FILES_OF_FORK_1
     run("grpo", llama, tmp_path, checkpoint, **config)
     assert seen[-1] == "from format 1"
     write_format_1(checkpoint, version="99")
     with pytest.raises(ValueError, match="format version 99, and this release reads up to 1"):
         run("grpo", llama, tmp_path, checkpoint, **config)
+
+
+@pytest.mark.parametrize("kind", ["grpo", "rloo", "reward"])
+@pytest.mark.parametrize("stream", [False, True], ids=["dataset", "stream"])
+def test_resuming_a_finished_run_trains_nothing(kind, llama, tmp_path, stream):
+    config = {"max_steps": 3, "save_total_limit": 1, "stream": stream}
+    weights, _ = run(kind, llama, tmp_path, **config)
+    before = contents(tmp_path)
+    again, seen = run(kind, llama, tmp_path, True, **config)
+    assert not seen and contents(tmp_path) == before
+    torch.testing.assert_close(again, weights, atol=0, rtol=0)
+
+
+def test_a_finished_run_that_kept_only_its_best_checkpoint_trains_nothing(llama, tmp_path):
+    job = {"kind": "grpo", "model": llama, "folder": tmp_path, "max_steps": 2, "save_total_limit": 1}
+    job |= {"eval_strategy": "steps", "trainer_kwargs": {"eval_dataset": prompts().take(2)}}
+    job |= {"load_best_model_at_end": True, "metric_for_best_model": "num_tokens", "greater_is_better": False}
+    first = trained(**job)
+    assert checkpoints_in(tmp_path) == [1]
+    assert_same_weights(trained("auto", At("on_step_begin", 2, crash), **job).model, first.model)
+    assert trained("auto", **job | {"max_steps": 3}).state.global_step == 3
+
+
+@pytest.mark.parametrize("kind", ["grpo", "rloo", "reward"])
+def test_each_start_of_a_script_holds_out_the_same_rows(kind, tmp_path, monkeypatch):
+    def stop_at_the_trainer(eval_dataset, **kwargs):
+        raise SystemExit(list(eval_dataset["prompt"]))
+
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(trl, {"reward": "RewardTrainer"}.get(kind, f"{kind.upper()}Trainer"), stop_at_the_trainer)
+    Dataset.from_list(pair_rows(40)).to_parquet(tmp_path / "data/train.parquet")
+    config = f"{{datasets: [path: {tmp_path / 'data'}], test_split_size: 0.5, eval_strategy: steps, use_cpu: true}}"
+    (tmp_path / "run.yaml").write_text(config)
+    script, held_out = importlib.import_module(f"trl.scripts.{kind}"), []
+    for start in range(2):
+        np.random.seed(start)
+        with pytest.raises(SystemExit) as stop:
+            script.main(*script.make_parser().parse_args_and_config(["--config", str(tmp_path / "run.yaml")]))
+        held_out.append(stop.value.code)
+    assert len(held_out[0]) == 20 and held_out[0] == held_out[1]

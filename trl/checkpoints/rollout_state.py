@@ -7,9 +7,8 @@ import torch
 from accelerate.logging import get_logger
 from accelerate.utils import gather_object
 from torch import nn
-from torch.distributed.tensor import DTensor
 
-from ..models.resharding import reshard
+from ..models.resharding import own_pieces
 from .tensor_files import load_nested, save_nested
 
 
@@ -74,15 +73,6 @@ def load_rollouts(checkpoint: str | None, args: Any) -> tuple[int, Batches | Non
     return state["batches_trained"], state["batches"]
 
 
-def _own_pieces(model: nn.Module) -> list[torch.Tensor]:
-    """This process's part of each parameter, under ZeRO-3 or FSDP, or else all of it."""
-    reshard(model)
-    return [
-        parameter.to_local() if isinstance(parameter, DTensor) else vars(parameter).get("ds_tensor", parameter)
-        for parameter in model.parameters()
-    ]
-
-
 def _reference_file(checkpoint: str, args: Any, is_sharded: bool) -> Path:
     part = f"_{args.process_index}_of_{args.world_size}" if is_sharded else ""
     return Path(checkpoint, FOLDER, f"reference{part}.safetensors")
@@ -90,7 +80,7 @@ def _reference_file(checkpoint: str, args: Any, is_sharded: bool) -> Path:
 
 def save_reference(checkpoint: str, args: Any, model: nn.Module | None, is_sharded: bool) -> None:
     if args.sync_ref_model and model is not None and (is_sharded or args.should_save):
-        save_nested(_own_pieces(model), _reference_file(checkpoint, args, is_sharded))
+        save_nested(own_pieces(model), _reference_file(checkpoint, args, is_sharded))
 
 
 @torch.no_grad()
@@ -101,5 +91,5 @@ def load_reference(checkpoint: str | None, args: Any, model: nn.Module | None, i
     if not file.is_file():
         logger.warning(f"The reference model starts again from the initial weights, because {file} is missing.")
         return
-    for piece, saved in zip(_own_pieces(model), load_nested(file, "cpu"), strict=True):
+    for piece, saved in zip(own_pieces(model), load_nested(file, "cpu"), strict=True):
         piece.copy_(saved)

@@ -63,10 +63,13 @@ def load_as_written(
         logger.warning(f"The card of {path} sets {declared}, so `datasets` reads it, and may convert values.")
         return datasets.load_dataset(**source, **wanted)
     try:
-        return within_row_limit(datasets.load_dataset(**source, **wanted), path)
+        loaded = within_row_limit(datasets.load_dataset(**source, **wanted), path)
     except (DatasetGenerationError, pa.ArrowInvalid) as error:
         cause = str(error.__cause__ or error).strip().rstrip(".")
         raise ValueError(f"Cannot read {path}: {cause}. Each file must be a whole Parquet file.") from error
+    for rows in loaded.values() if isinstance(loaded, dict) else [loaded]:
+        rows.info.download_checksums = {file: {} for file in paths}  # where `datasets` lists a dataset's sources
+    return loaded
 
 
 def _find_files(source: dict[str, Any]) -> tuple[str, dict[str, list[str]], list[str]]:

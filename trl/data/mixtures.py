@@ -20,7 +20,9 @@ def concatenate_as_written(parts: list[Any]) -> Any:
         # Text beside conversations is a mistake, which `datasets` names.
         if not _can_join(features) and not {Value, List} <= set(map(type, features)):
             parts = [_retyped(part, name) if name in (part.features or {}) else part for part in parts]
-    return concatenate_datasets(parts)
+    joined = concatenate_datasets(parts)
+    joined.info.download_checksums = {file: {} for part in parts for file in part.info.download_checksums or {}}
+    return joined
 
 
 def _can_join(features: list[Any]) -> bool:

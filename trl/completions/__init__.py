@@ -1,0 +1,1 @@
+"""The files in which `log_completions` keeps completions."""
