@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer, RLOOConfig, RLOOTrainer
 from trl.cli import main as trl_command
 from trl.data.loading import load_as_written
-from trl.scripts.dataset_files import load_named_dataset
+from trl.data.named_dataset import load_named_dataset
 
 from .tiny_models import save_tiny_model, short_run, tiny_tokenizer
 

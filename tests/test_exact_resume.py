@@ -16,11 +16,12 @@ from safetensors.torch import save_file
 
 import trl
 
+from .by_hand import Rollouts, policy_gradient
 from .killed_run import At, assert_same_weights, checkpoints_in, contents, crash, trained
 from .processes import run_elsewhere
 from .reward_training import pair_rows, reward_trainer
-from .scripted_training import make_trainer, prompts
-from .tiny_models import save_tiny_model
+from .scripted_training import Record, make_trainer, prompts
+from .tiny_models import relative_error, save_tiny_model, tiny_model
 
 
 both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
@@ -220,3 +221,31 @@ def test_each_start_of_a_script_holds_out_the_same_rows(kind, tmp_path, monkeypa
             script.main(*script.make_parser().parse_args_and_config(["--config", str(tmp_path / "run.yaml")]))
         held_out.append(stop.value.code)
     assert len(held_out[0]) == 20 and held_out[0] == held_out[1]
+
+
+@pytest.mark.parametrize("kind", ["grpo", "rloo"])
+def test_training_again_after_a_failure_in_mid_step_starts_from_new_rollouts(kind, llama):
+    class FailOnce(Record):
+        has_failed = False
+
+        def on_substep_end(self, *args, **kwargs):
+            if not self.has_failed:
+                self.has_failed = True
+                raise MemoryError
+
+    rollouts, record = Rollouts(), FailOnce()
+    trainer = make_trainer(
+        kind,
+        llama,
+        trainer_kwargs={"reward_funcs": rollouts, "callbacks": [record]},
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        max_steps=1,
+        max_grad_norm=0,
+        beta=0.0,
+    )
+    with pytest.raises(MemoryError):
+        trainer.train()
+    rollouts.rows.clear()
+    trainer.train()
+    assert relative_error(record.gradients[0].cpu(), policy_gradient(kind, tiny_model(), rollouts.rows)) < 1e-4

@@ -3,8 +3,8 @@
 import pytest
 from datasets import Dataset
 
+from trl.data.prompt_checks import PromptChecks
 from trl.models.context import context_length
-from trl.prompts.checks import PromptChecks
 
 from .scripted_training import make_trainer
 from .tiny_models import EOS, as_text, save_tiny_model, tiny_model, tiny_tokenizer

@@ -1,1 +1,1 @@
-"""Data: local files, read as they are written."""
+"""Data: files read as they are written, prompts and pairs checked, and the loaders that serve them."""

@@ -1,1 +1,1 @@
-"""Reward training: what it needs from a model, a collator and a dataset of pairs."""
+"""Reward training: what it needs from a model, and how it weighs pairs."""

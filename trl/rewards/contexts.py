@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig
 
+from ..data.pair_tokens import plain_text_inputs, was_trained_on_plain_text
+from ..data.prompt_checks import Limit
 from ..data_utils import apply_chat_template
 from ..metrics import MetricWindow
 from ..models.context import context_length
-from ..preference.tokenizing import plain_text_inputs, was_trained_on_plain_text
-from ..prompts.checks import Limit
 
 
 def _prompt_ids(tokenizer: Any, template_kwargs: dict[str, Any], prompts: list[Any]) -> list[list[int]]:

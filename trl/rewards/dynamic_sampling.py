@@ -13,10 +13,10 @@ import torch
 from accelerate.logging import get_logger
 from accelerate.utils import gather_object
 
+from ..data.prompt_loader import data_seed
+from ..data.refills import Refills
 from ..metrics import record_reward_function_metrics, record_rewards
 from ..metrics.records import total_rewards
-from ..prompts.loading import data_seed
-from ..prompts.refills import Refills
 from .checks import in_group_of_equals
 
 

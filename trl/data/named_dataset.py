@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..data.loading import file_format, load_as_written
+from .loading import file_format, load_as_written
 
 
 def load_named_dataset(script_args: Any, needs_test_split: bool) -> Any:

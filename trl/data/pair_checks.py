@@ -3,7 +3,7 @@
 import math
 from typing import Any, SupportsFloat
 
-from ..row_checks import misspelt_column, text_or_messages_fault
+from .row_checks import misspelt_column, text_or_messages_fault
 
 
 SIDES = ("chosen", "rejected")

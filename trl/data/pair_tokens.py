@@ -7,8 +7,8 @@ from typing import Any
 from transformers import BatchEncoding
 from transformers.utils import has_file
 
-from ..row_checks import bad_row
 from .pair_checks import SIDES, pair_fault
+from .row_checks import bad_row
 
 
 # In a saved tokenizer's config: its model was trained on plain text with special tokens and a closing end token.

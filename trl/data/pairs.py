@@ -7,9 +7,9 @@ import pyarrow.compute as pc
 from accelerate.logging import get_logger
 from datasets import Dataset, IterableDataset
 
-from ..row_checks import bad_row
 from .pair_checks import SIDES, check_columns, margin_fault
-from .tokenizing import mark_trained_on_plain_text, tokenize_pairs
+from .pair_tokens import mark_trained_on_plain_text, tokenize_pairs
+from .row_checks import bad_row
 
 
 logger = get_logger(__name__)

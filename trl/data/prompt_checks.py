@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
 
-from ..row_checks import bad_row, misspelt_column, text_or_messages_fault
+from .row_checks import bad_row, misspelt_column, text_or_messages_fault
 
 
 _BATCH = 1000

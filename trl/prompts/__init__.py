@@ -1,1 +1,0 @@
-"""Prompts: what GRPO and RLOO are fed, and in which order."""
