@@ -72,7 +72,7 @@ EXPECTED_PASS_RATES = {
 
 
 def pass_rates(metrics):
-    return {key: value for key, value in metrics.items() if "/pass" in key}
+    return {key: value for key, value in metrics.items() if "/pass" in key and not key.endswith("_stderr")}
 
 
 @both_trainers
@@ -92,6 +92,23 @@ def test_the_standard_error_is_over_prompts_and_of_the_weighted_reward(kind, lla
     assert not pass_rates(metrics)
 
 
+@both_trainers
+def test_each_rewards_mean_and_each_pass_rate_has_a_standard_error_over_prompts(kind, llama):
+    def of_the_mean(values):
+        return statistics.stdev(values) / len(values) ** 0.5
+
+    table = [row for row in SCORES if None not in row]
+    metrics = scripted_evaluation(kind, llama, table, **PASS_SETTINGS)
+    assert metrics["eval_rewards/listed/mean_stderr"] == pytest.approx(of_the_mean(list(map(statistics.mean, table))))
+
+    metrics = scripted_evaluation(kind, llama, **PASS_SETTINGS)
+    groups = [[score >= 0.7 for score in row if score is not None] for row in SCORES]
+    for sign, decide in {"@": any, "^": all}.items():
+        for k in (1, 2, 4):
+            rates = [statistics.mean(map(decide, combinations(group, k))) for group in groups if len(group) >= k]
+            assert metrics[f"eval_rewards/listed/pass{sign}{k}_stderr"] == pytest.approx(of_the_mean(rates))
+
+
 def test_the_standard_error_weights_a_prompt_as_the_mean_does(llama):
     # The mean is 1, the prompts' sums are 3 above and below their share of it, and 4 completions have a score.
     metrics = scripted_evaluation("grpo", llama, [[4.0, None, None, None], [0.0, 0.0, 0.0, None]])
@@ -101,7 +118,7 @@ def test_the_standard_error_weights_a_prompt_as_the_mean_does(llama):
 def test_estimates_without_enough_samples_are_absent(llama):
     metrics = scripted_evaluation("grpo", llama, [[1.0, 0.0, None, None]], pass_at_k=[2, 4])
     assert pass_rates(metrics) == {"eval_rewards/listed/pass@2": 1, "eval_rewards/listed/pass^2": 0}
-    assert "eval_reward_stderr" not in metrics
+    assert not [key for key in metrics if key.endswith("_stderr")]
 
 
 def evaluate_with_compute_metrics(kind, model, **config):
@@ -276,5 +293,6 @@ def test_mlflow_gets_both_pass_rates_and_other_callbacks_get_the_keys_as_they_ar
     logs = trainer.evaluate(Dataset.from_dict({"prompt": ["5 6", "7", "8 9"]}))
     sent, key = mlflow._ml_flow.log_metrics.call_args.kwargs["metrics"], "eval_rewards/varied_reward/pass"
     assert sent[f"{key}_at_2"] == logs[f"{key}@2"] > logs[f"{key}^2"] == sent[f"{key}_all_2"]
-    assert sent.keys() - logs.keys() == {f"{key}_at_2", f"{key}_all_2"} and len(sent) == len(logs)
+    in_words = {f"{key}_{word}_2{ending}" for word in ("at", "all") for ending in ("", "_stderr")}
+    assert sent.keys() - logs.keys() == in_words and len(sent) == len(logs)
     assert f"{key}@2" in trainer.state.log_history[-1] and mlflow in trainer.callback_handler.callbacks

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from transformers.integrations import MLflowCallback
 
 
-_PASS_RATE = re.compile(r"/pass([@^])(?=\d+$)")
+_PASS_RATE = re.compile(r"/pass([@^])(?=\d+(_stderr)?$)")
 _IN_WORDS = {"@": "/pass_at_", "^": "/pass_all_"}
 
 

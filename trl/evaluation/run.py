@@ -15,7 +15,7 @@ from transformers.trainer_utils import denumpify_detensorize
 from ..metrics.records import total_rewards
 from ..metrics.repeats import processes_per_batch
 from ..metrics.window import MetricWindow
-from .estimates import pass_rates, standard_error
+from .estimates import estimates
 from .randomness import derive_seed, restored_randomness
 from .settings import check_compute_metrics, check_whole_groups
 
@@ -58,6 +58,7 @@ class Evaluation:
         self.args, self.accelerator, self.window, self.compute_metrics = args, accelerator, window, compute_metrics
         self.batch_seed = args.seed  # the same on every process
         self._batches: list[_Batch] | None = None  # `None` between evaluations
+        self.rewards = torch.empty(0, 0, 0)  # of the last evaluation: (prompts, generations, functions)
 
     @contextmanager
     def running(self, generations: int) -> Iterator[None]:
@@ -112,23 +113,21 @@ class Evaluation:
         if not batches:
             return {}
         rewards_per_func = torch.cat([batch.rewards_per_func for batch in batches])
-        rewards = total_rewards(rewards_per_func, weights)
-        by_name = dict(zip(names, rewards_per_func.unbind(1), strict=True))
-
-        self.window.add("reward_stderr", "last", standard_error(rewards.view(-1, self._generations)))
-        for name, scores in by_name.items():
-            for k in self.args.pass_at_k or []:
-                any_pass, all_pass = pass_rates(scores.view(-1, self._generations), self.args.pass_threshold, k)
-                self.window.add(f"rewards/{name}/pass@{k}", "last", any_pass)
-                self.window.add(f"rewards/{name}/pass^{k}", "last", all_pass)
+        self.rewards = rewards_per_func.view(-1, self._generations, len(names))
+        pass_at_k, threshold = self.args.pass_at_k or [], self.args.pass_threshold
+        for key, estimate in estimates(self.rewards, names, weights, pass_at_k, threshold):
+            if key != "reward" and not key.endswith("/mean"):  # the window has the means already
+                self.window.add(key, "last", estimate.mean)
+            self.window.add(f"{key}_stderr", "last", estimate.stderr)
         if self.compute_metrics is None:
             return {}
 
         rows = [row for batch in batches for row in batch.rows]
         columns = dict.fromkeys(name for row in rows for name in row)
+        by_name = dict(zip(names, rewards_per_func.unbind(1), strict=True))
         metrics = self.compute_metrics(
             **{name: [row.get(name) for row in rows] for name in columns},
-            rewards=_with_none(rewards),
+            rewards=_with_none(total_rewards(rewards_per_func, weights)),
             rewards_per_func={name: _with_none(scores) for name, scores in by_name.items()},
             trainer_state=trainer_state,
         )
