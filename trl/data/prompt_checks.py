@@ -75,6 +75,7 @@ class PromptChecks:
     ) -> None:
         self.limits = [Limit(context, lambda prompts: tokenize(prompts)[0])]  # the policy's, then any others
         self.needs_column, self.are_final = needs_column, are_final
+        self.column_checks: list[Callable[[list[str], str], None]] = []  # each takes the columns and a dataset's name
         self._passed: set[str] = set()  # fingerprints
 
     def checked(self, dataset: Any, name: str) -> Any:
@@ -93,6 +94,8 @@ class PromptChecks:
                 f"The {name} dataset has no 'prompt' column, only {columns}. Rename the one with the prompts, for "
                 f"example with `dataset.rename_column({similar!r}, 'prompt')`."
             )
+        for check_columns in self.column_checks if first is not None else []:
+            check_columns(columns, name)
         if not self.are_final or first is None:
             return dataset
         has_images = not {"image", "images"}.isdisjoint(columns)

@@ -57,6 +57,7 @@ class Evaluation:
             check_compute_metrics(compute_metrics)
         self.args, self.accelerator, self.window, self.compute_metrics = args, accelerator, window, compute_metrics
         self.batch_seed = args.seed  # the same on every process
+        self.computes_loss = True  # which takes a second pass over every completion
         self._batches: list[_Batch] | None = None  # `None` between evaluations
         self.rewards = torch.empty(0, 0, 0)  # of the last evaluation: (prompts, generations, functions)
 
