@@ -5,7 +5,7 @@ SERIES := $(BIN)/python -m scripts.series
 export CHANGE VERSION
 
 .PHONY: dev new save diff discard check check-series export rebase rebase-continue rebase-abort
-.PHONY: test test-engines test-vllm test-gpu lint example bench chart learning
+.PHONY: test test-engines test-vllm test-gpu sweep lint example bench chart learning
 
 dev: .venv/installed
 	@$(SERIES) lay-out
@@ -44,6 +44,9 @@ test-engines: check
 test-vllm: check
 	@$(BIN)/python -c 'import sys, importlib.util as u; u.find_spec("vllm") or sys.exit("error: install vLLM into .venv first.")'
 	$(BIN)/python -m pytest tests/test_real_vllm.py $(ARGS)
+
+sweep: check
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.architectures $(ARGS)
 
 test-gpu: check
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU. make test runs on a CPU.")'

@@ -29,19 +29,22 @@ def gradient_of(model, loss):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
-def policy_gradient(kind, model, rows, generations=4):
+def policy_gradient(kind, model, rows, generations=4, inputs=None):
     """Of one on-policy step without a KL term: DAPO's loss for GRPO, and the leave-one-out estimator for RLOO."""
     loss = 0
     for start in range(0, len(rows), generations):
         group = rows[start : start + generations]
         rewards = [reward for _, _, reward in group]
-        for prompt, completion, reward in group:
+        for row, (prompt, completion, reward) in enumerate(group, start):
             if kind == "grpo":
                 advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
                 weight = advantage / sum(len(ids) for _, ids, _ in rows)
             else:
                 weight = (reward - (sum(rewards) - reward) / (generations - 1)) / len(rows)
-            loss = loss - weight * log_probabilities(model.eval(), prompt, completion).sum()
+            loss = (
+                loss
+                - weight * log_probabilities(model.eval(), prompt, completion, **inputs[row] if inputs else {}).sum()
+            )
     return gradient_of(model, loss)
 
 

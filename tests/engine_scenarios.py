@@ -173,7 +173,7 @@ def greedy_training(kind, model, engine, only_evaluate=False, **config):
     trainer.eos_token_ids = ENDS
     metrics = trainer.evaluate() if only_evaluate else trainer.train().metrics
     length = metrics.get("eval_completions/mean_length")
-    return observe(trainer, obstacle=trainer._grouped_generation.obstacle, length=length)
+    return observe(trainer, loops=trainer._grouped_generation._logged, length=length)
 
 
 def vllm_training(kind, model, engine, mode):

@@ -11,7 +11,7 @@ from . import engine_scenarios as scenarios
 from .engine_mishaps import run_with_mishaps
 from .processes import run_elsewhere
 from .reward_training import tiny_reward_model
-from .tiny_models import relative_error, save_tiny_model
+from .tiny_models import relative_error, save_tiny_model, tiny_model
 
 
 # `make test` runs DDP and ZeRO-3, and `make test-engines` all.
@@ -44,6 +44,9 @@ def jobs_for(model, reward_model, folder):
         jobs |= {
             (kind, mode): job | {"function": scenarios.vllm_training, "mode": mode} for mode in ("server", "colocate")
         }
+    hybrid = {"kind": "grpo", "model": save_tiny_model(folder / "hybrid", "qwen3_5_text")}
+    jobs["hybrid", "prefixes are carried"] = hybrid | {"function": scenarios.training_in_passes}
+    jobs["hybrid", "rollouts end at different times"] = hybrid | {"function": scenarios.greedy_training}
     for kind in [*KINDS, "reward"] if os.environ.get("ALL_ENGINES") else ["grpo"]:
         job = {"kind": kind, "model": reward_model if kind == "reward" else model, "folder": folder / kind / "bad"}
         jobs[kind, "mishaps"] = job | {"function": run_with_mishaps}
@@ -60,6 +63,7 @@ def test_two_processes(engine, tmp_path, subtests):
     tiny_reward_model().save_pretrained(tmp_path / "reward")
     initial = {
         "reward": tiny_reward_model(),
+        "hybrid": tiny_model("qwen3_5_text"),
         **dict.fromkeys([*KINDS, "dpo"], AutoModelForCausalLM.from_pretrained(model)),
     }
     jobs = jobs_for(model, str(tmp_path / "reward"), tmp_path)
@@ -74,8 +78,7 @@ def test_two_processes(engine, tmp_path, subtests):
             torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
             if job.get("share_prompts", True):
                 assert max(first["computed_fractions"]) < (0.5 if "carried" in name else 1)
-            if "obstacle" in first:
-                assert bool(first["obstacle"]) == (engine == "fsdp2")
+            assert first.get("loops", {None}) == {None}  # no reason to fall back
             if name in ("server", "colocate"):
                 assert_vllm_served(kind, first)
             elif name == "LoRA":  # ZeRO-3 draws other initial adapters
@@ -105,12 +108,12 @@ def assert_vllm_served(kind, run):
 
 
 @pytest.mark.skipif("zero2" not in ENGINES, reason="in `make test-engines`")
-def test_generation_with_sharded_weights_falls_back(tmp_path):
+def test_generation_with_sharded_weights_keeps_in_step(tmp_path):
     # Only in evaluation: with this DeepSpeed, the backward pass after such a rollout fails in plain TRL too.
     job = {"kind": "grpo", "model": save_tiny_model(tmp_path / "model"), "only_evaluate": True}
     sharded = job | {"engine": "zero3", "ds3_gather_for_generation": False}
     for (run,) in run_elsewhere(scenarios.greedy_training, [sharded], tmp_path, processes=2):
-        assert run["engine"] == "zero3" and "stay sharded" in run["obstacle"]
+        assert run["engine"] == "zero3" and run["loops"] == {None}
         assert run["length"] == pytest.approx(scenarios.greedy_training(**job, engine=None)["length"])
 
 

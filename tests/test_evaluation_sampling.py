@@ -1,13 +1,14 @@
 """How many completions evaluation draws, how it draws them, and that training never notices, on every backend."""
 
 import random
+import threading
 from collections import Counter
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
-from datasets import DatasetDict
+from datasets import Dataset, DatasetDict
 from transformers import AutoModelForCausalLM
 
 from .processes import run_elsewhere
@@ -278,3 +279,14 @@ def test_evaluation_scores_a_batch_once_with_the_policy_and_once_with_the_refere
         model.get_input_embeddings().register_forward_pre_hook(lambda *_, name=name: passes.update([name]))
     assert {"eval_loss", "eval_entropy", "eval_kl"} <= trainer.evaluate().keys()
     assert passes == {"policy": 1, "reference": 1}
+
+
+def test_a_server_gets_all_prompts_of_a_batch_at_once(llama):
+    count = 100
+    dataset, all_there = Dataset.from_dict({"prompt": ["5 6"] * count}), threading.Barrier(count, timeout=30)
+    config = {"num_generations_eval": 1, "per_device_eval_batch_size": count, "max_completion_length": 1}
+    with running_on("server", "grpo", llama, dataset, **config) as (trainer, witness, engine):
+        complete = engine.complete
+        engine.complete = lambda *request: (all_there.wait(), complete(*request))[1]
+        trainer.evaluate()
+    assert len(witness.take()) == count

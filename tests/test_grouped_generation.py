@@ -8,12 +8,11 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
 
 from trl import GRPOTrainer
 from trl.generation import grouped_cache, linears, loop
-from trl.generation.sampler import draw
-from trl.prefix.support import EXACT_MODEL_TYPES
+from trl.generation.sampler import draw, without_full_sorts
 
 from .metric_scenarios import lookup, tool_tokenizer
 from .processes import run_elsewhere
@@ -22,7 +21,9 @@ from .tiny_models import DEVICE, EOS, PAD, random_words, save_tiny_model, tiny_m
 
 
 both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
-GROUPED = {"custom_generate": loop.generate_in_groups}
+GROUPED = {"custom_generate": loop.Loop(is_grouped=DEVICE == "cpu")}
+OWN_CACHE = {"custom_generate": loop.Loop()}
+both_caches = pytest.mark.parametrize("way", [GROUPED, OWN_CACHE], ids=["grouped", "own"])
 rng = random.Random(0)
 STEM = random_words(rng, 9)
 DISTINCT = [
@@ -53,7 +54,7 @@ def completions(sequences, rows=PROMPTS):
     return [tail[: next((i + 1 for i, token in enumerate(tail) if token in ENDS), None)] for tail in tails]
 
 
-def assert_same_probabilities(model, rows=PROMPTS, tolerance=1e-4, **settings):
+def assert_same_probabilities(model, rows=PROMPTS, tolerance=1e-4, way=GROUPED, **settings):
     """Each distribution that the loop draws from is the one that `generate` has after the same tokens."""
     drawn_from = []
     score = loop.next_scores
@@ -66,7 +67,7 @@ def assert_same_probabilities(model, rows=PROMPTS, tolerance=1e-4, **settings):
     settings = {"do_sample": True, "top_k": 0} | settings
     torch.manual_seed(0)
     with patch.object(loop, "next_scores", recording):
-        sequences = generate(model, rows, GROUPED, **settings)
+        sequences = generate(model, rows, way, **settings)
     lengths = [len(ids) for ids in completions(sequences, rows)]
     assert len(set(lengths)) > 2
 
@@ -85,21 +86,23 @@ def assert_same_probabilities(model, rows=PROMPTS, tolerance=1e-4, **settings):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("model_type", sorted(EXACT_MODEL_TYPES))
-def test_every_architecture_gives_generates_greedy_tokens_and_probabilities(model_type):
+@both_caches
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen3_moe"])
+def test_greedy_tokens_and_probabilities_are_generates(model_type, way):
     model = tiny_model(model_type).eval()
-    assert completions(generate(model, kwargs=GROUPED)) == completions(generate(model))
-    assert_same_probabilities(model)
+    assert completions(generate(model, kwargs=way)) == completions(generate(model))
+    assert_same_probabilities(model, way=way)
 
 
-@pytest.mark.parametrize(
-    "model_type", sorted(t for t in EXACT_MODEL_TYPES if hasattr(tiny_model(t).config, "sliding_window"))
-)
-def test_a_sliding_window_moves_from_the_prompt_into_the_completion(model_type):
-    settings = {"sliding_window": 6}
-    if model_type in ("qwen2", "qwen3", "qwen3_moe", "smollm3"):
-        settings |= {"use_sliding_window": True, "max_window_layers": 1}
-    assert_same_probabilities(tiny_model(model_type, **settings).eval())
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("kind", ["window", "soft-capping", "latent", "hybrid"])
+def test_only_plain_attention_takes_the_grouped_cache(kind, attention):
+    """SDPA ignores a soft cap, in scoring too, so the model's own kernel must decide."""
+    model_type = {"window": "mistral", "soft-capping": "gemma2", "latent": "deepseek_v3", "hybrid": "lfm2"}[kind]
+    settings = {"window": {"sliding_window": 6}, "soft-capping": {"layer_types": ["full_attention"] * 2}}
+    model = tiny_model(model_type, attention, **settings.get(kind, {})).eval()
+    assert loop.takes_grouped_cache(tiny_model()) and not loop.takes_grouped_cache(model)
+    assert_same_probabilities(model, way=OWN_CACHE)
 
 
 @pytest.mark.parametrize(
@@ -146,10 +149,11 @@ def test_bf16_gives_generates_probabilities_up_to_rounding(autocast):
 
 @pytest.mark.parametrize("rows", [PROMPTS, [DISTINCT[0]] * 12 + DISTINCT[1:], [DISTINCT[0]] * 8], ids=len)
 @pytest.mark.parametrize("steps_between_checks", [1, 5])
-def test_the_cache_grows_and_shrinks_and_rows_may_be_dropped_late(rows, steps_between_checks):
+@both_caches
+def test_the_cache_grows_and_shrinks_and_rows_may_be_dropped_late(rows, steps_between_checks, way):
     checks = dict.fromkeys(loop.STEPS_BETWEEN_CHECKS, steps_between_checks)
-    with patch.object(grouped_cache, "_FIRST_ROOM", 3), patch.dict(loop.STEPS_BETWEEN_CHECKS, checks):
-        assert_same_probabilities(tiny_model().eval(), rows, max_new_tokens=41)
+    with patch.object(grouped_cache, "_CAPACITY_STEP", 3), patch.dict(loop.STEPS_BETWEEN_CHECKS, checks):
+        assert_same_probabilities(tiny_model().eval(), rows, way=way, max_new_tokens=41)
 
 
 def shapes_of_forward_passes(model, **settings):
@@ -170,15 +174,6 @@ def test_each_prefix_is_prefilled_once_and_a_row_is_decoded_only_until_it_ends()
 def test_greedy_decodes_a_prompt_once():
     inputs, _, _ = shapes_of_forward_passes(tiny_model().eval(), min_new_tokens=2)
     assert inputs[1] == (len(DISTINCT), 1)
-
-
-def test_the_prefill_names_its_logits_by_no_tensor_of_the_first_device():
-    model, kept = tiny_model().eval(), []
-    model.register_forward_pre_hook(
-        lambda _, args, kwargs: kept.append(kwargs.get("logits_to_keep")), with_kwargs=True
-    )
-    generate(model, kwargs=GROUPED)
-    assert [type(slot) for slot in kept[0]] == [int] * len(DISTINCT)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -208,6 +203,20 @@ def test_a_draw_follows_the_softmax_across_blocks_of_the_vocabulary():
     scores = torch.randn(300) * 1.5
     scores[100:260] = scores[::7] = -torch.inf
     assert_counts_fit(draw(scores.expand(50_000, -1)).bincount(minlength=300), scores.softmax(0))
+
+
+@pytest.mark.parametrize("top_p", [0.1, 0.9, 0.999])
+def test_top_p_keeps_the_fewest_likeliest_tokens_and_sorts_only_a_row_that_needs_it(top_p):
+    torch.manual_seed(0)
+    scores = torch.randn(4, 20_000) * torch.tensor([[8.0], [6.0], [3.0], [0.1]])
+    with patch("torch.sort", wraps=torch.sort) as sort:
+        kept = without_full_sorts([TopPLogitsWarper(top_p)])(None, scores)
+    for own, row in zip(kept, scores, strict=True):
+        probabilities, order = row.double().softmax(0).sort(descending=True)
+        count, needed = int(own.isfinite().sum()), int((probabilities.cumsum(0) < top_p).sum()) + 1
+        assert abs(count - needed) <= needed // 500  # float32 sums decide the last of thousands
+        assert torch.equal(own[order[:count]], row[order[:count]])
+    assert sum(len(call.args[0]) for call in sort.call_args_list) == {0.1: 0, 0.9: 1, 0.999: 2}[top_p]
 
 
 def test_the_rows_of_a_group_are_independent_draws():
@@ -307,9 +316,9 @@ def test_a_rollout_leaves_the_model_as_it_was(fails):
 @pytest.mark.parametrize(
     ("model_type", "config", "cause"),
     [
-        ("lfm2", {}, "the architecture `lfm2`"),
+        ("llama", {"generation_kwargs": {"use_cache": False}}, "it does not serve `use_cache=False`"),
         ("llama", {"generation_kwargs": {"num_beams": 2}}, "it does not serve beam sample"),
-        ("llama", {"cache_implementation": "static"}, "it does not serve `cache_implementation`"),
+        ("gemma2", {"cache_implementation": "static"}, "it does not serve a static cache with sliding windows"),
         ("llama", {"neftune_noise_alpha": 5.0}, "NEFTune"),
         ("llama", {"disable_dropout": False}, "`model.layers.0.self_attn` draws noise"),
     ],

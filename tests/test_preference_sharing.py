@@ -93,6 +93,12 @@ def test_a_mixture_of_experts_has_the_same_auxiliary_loss(kind, tmp_path):
     assert_same(run(kind, model), run(kind, model, share_prompts=False))
 
 
+@pytest.mark.parametrize(("kind", "model_type"), [("dpo", "qwen3_next"), ("kto", "lfm2")])
+def test_a_hybrid_shares_and_carries(kind, model_type, tmp_path):
+    model, settings = save_tiny_model(tmp_path, model_type), {"activation_checkpointing": True, "token_budget": 140}
+    assert_same(run(kind, model, **settings), run(kind, model, share_prompts=False, **settings))
+
+
 def test_dpos_first_gradient_is_that_of_each_sequence_run_alone(llama):
     model, loss = AutoModelForCausalLM.from_pretrained(llama).to(DEVICE), 0
     for pair in PAIRS:

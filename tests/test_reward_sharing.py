@@ -6,9 +6,6 @@ import pytest
 import torch
 from peft import LoraConfig
 from transformers import LlamaForSequenceClassification
-from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-
-from trl.prefix.support import EXACT_MODEL_TYPES
 
 from .processes import run_elsewhere
 from .reward_training import pair_rows, reward_trainer, tiny_reward_model
@@ -53,10 +50,8 @@ def assert_same_as_padded(make_model, packed=True, **settings):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize(
-    "model_type", sorted(EXACT_MODEL_TYPES & MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.keys())
-)
-def test_every_architecture_gives_the_padded_batchs_scores_and_gradient(model_type, attention):
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_next"])
+def test_each_kind_of_layer_gives_the_padded_batchs_scores_and_gradient(model_type, attention):
     attention = "eager" if model_type in ("gemma2", "gpt_oss") else attention  # they have no SDPA
     assert_same_as_padded(lambda: tiny_reward_model(model_type, attention))
 

@@ -1,5 +1,6 @@
 """One scoring pass with shared prompts, against the model's plain logits for each row."""
 
+import functools
 import random
 
 import pytest
@@ -9,7 +10,6 @@ from transformers import modeling_flash_attention_utils
 
 from trl import GRPOConfig
 from trl.prefix.mixers import attention, attention_calls
-from trl.prefix.support import EXACT_MODEL_TYPES
 from trl.scoring.tokens import TokenScorer
 from trl.trainer.utils import add_fused_lm_head
 
@@ -27,6 +27,8 @@ from .tiny_models import (
 )
 
 
+# Learned and rotary positions, windows, soft-capping, sinks, latent attention and experts. `make sweep` runs all.
+ATTENTION_KINDS = ["llama", "gpt2", "mistral", "qwen3", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_moe"]
 WINDOW = 6
 # (prompt length, completion lengths): stems longer and shorter than their completions, a lone row, no stem at all
 GROUPS = [(19, [7, 1, 0, 12]), (3, [12, 9, 2]), (11, [5]), (1, [4, 1]), (8, [0, 0])]
@@ -46,9 +48,11 @@ def padded_batch(groups=GROUPS):
 
 def prepared(model):
     add_fused_lm_head(model, outputs=("log_probs", "entropy"))
-    return model.to(DEVICE).train()
+    scorer_of(model.to(DEVICE).train())  # so that its self-check is over before a test counts anything
+    return model
 
 
+@functools.cache
 def scorer_of(model):
     scorer = TokenScorer(short_run(GRPOConfig), Accelerator(cpu=DEVICE == "cpu"), lambda *sample: None, model)
     scorer.share_policy(None, aux_loss=False)
@@ -103,14 +107,14 @@ def windowed(model_type):
 
 @pytest.mark.parametrize("implementation", [None, "eager"], ids=["default", "eager"])
 @pytest.mark.parametrize("window", ["default", "size only", "on"])
-@pytest.mark.parametrize("model_type", sorted(EXACT_MODEL_TYPES))
-def test_every_listed_architecture_is_exact(model_type, window, implementation):
+@pytest.mark.parametrize("model_type", ATTENTION_KINDS)
+def test_each_kind_of_attention_is_exact(model_type, window, implementation):
     settings = {"default": {}, "size only": {"sliding_window": WINDOW}, "on": windowed(model_type)}[window]
     model = tiny_model(model_type, implementation, **settings)
     assert_exact(prepared(model))
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("model_type", ["mistral", "qwen3", "qwen3_moe", "gemma2", "gemma3_text"])
 def test_the_window_of_those_tests_changes_the_scores(model_type):
     narrow = tiny_model(model_type, **windowed(model_type))
     wide = tiny_model(model_type, **windowed(model_type) | {"sliding_window": 500})
@@ -183,7 +187,7 @@ def varlen_stand_in(
 
 
 # transformers cannot run GPT-2's flash attention in fp32.
-@pytest.mark.parametrize("model_type", sorted(EXACT_MODEL_TYPES - {"gpt2"}))
+@pytest.mark.parametrize("model_type", sorted({*ATTENTION_KINDS} - {"gpt2"}))
 def test_flash_attention_is_given_the_right_sequences(monkeypatch, model_type):
     asked_for = set()
 
@@ -288,7 +292,7 @@ def test_what_is_kept_for_the_backward_pass_holds_no_copy_of_a_prompt_for_each_c
 def test_attention_that_bypasses_the_interface_is_refused():
     model = prepared(tiny_model())
     model.model.layers[1].self_attn.forward = lambda hidden_states, **kwargs: (hidden_states, None)
-    with pytest.raises(RuntimeError, match="LlamaForCausalLM.*share_prompts=False"):
+    with pytest.raises(RuntimeError, match="(?s)LlamaForCausalLM.*share_prompts=False"):
         shared_scores(model, *padded_batch())
     assert model.config._attn_implementation == "sdpa"
 

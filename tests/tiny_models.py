@@ -29,6 +29,8 @@ _SIZES = {
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _ROUTED_EXPERTS = _EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_DELTA_RULE = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
+_DELTA_RULE |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 _BY_MODEL_TYPE = {
     "deepseek_v3": _ROUTED_EXPERTS
     | {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "v_head_dim": 8}
@@ -40,9 +42,8 @@ _BY_MODEL_TYPE = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen2_moe": _EXPERTS | {"shared_expert_intermediate_size": 16},
     "qwen3_moe": _EXPERTS,
-    "qwen3_next": _EXPERTS
-    | {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 16}
-    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "qwen3_5_text": _DELTA_RULE,
+    "qwen3_next": _EXPERTS | _DELTA_RULE | {"shared_expert_intermediate_size": 16},
     "seed_oss": {"attention_dropout": 0.0, "residual_dropout": 0.0},
 }
 

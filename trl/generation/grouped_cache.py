@@ -1,8 +1,7 @@
-"""Where the keys and values live while a batch is decoded, and the attention that reads them.
+"""Decodes with one copy of each prompt's keys and values, for models with nothing but full attention, on a CPU.
 
-Rows sit in a grid with a line of seats for each prompt. A line's queries read the prompt's one copy together, and each
-seat has its own preallocated room for generated tokens. A seat stays empty when its row ends, until enough of them are
-empty to be worth moving the others.
+The cache has a group of slots for each prompt. A group's queries read the prompt together, and each slot has its own
+preallocated capacity for generated tokens. A slot stays empty when its row ends, until enough are to be worth a move.
 """
 
 import math
@@ -10,75 +9,147 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..prefix.model import Mixer
+from ..prefix.carry import Carry, States
+from ..prefix.model import PrefixModel
+from ..prefix.tree import Layout, Node, Tree
+from .decoder import Prompts
+from .own_cache import new_cache
 
 
-# A limit of thousands of tokens is rarely reached by many rows, so room starts here and doubles.
-_FIRST_ROOM = 256
+# A limit of thousands of tokens is rarely reached by many rows, so capacity grows by this much at a time.
+_CAPACITY_STEP = 128
 _SHRINK_BELOW = 0.75
+_PARTS = ("keys", "values")
+# With any of these, transformers' cache is smaller than all of a layer's keys, or its attention is not a plain one.
+_NOT_PLAIN = ("kv_lora_rank", "num_kv_shared_layers", "attn_logit_softcapping", "sliding_window", "attention_sinks")
 
 
-class _Grid:
+def has_plain_attention(model: Any) -> bool:
+    declared = model.config.get_text_config().to_dict()
+    layers = {type(layer).__name__ for layer in new_cache(model).layers}
+    has_sinks = any(name.endswith("sinks") for name, _ in model.named_parameters())
+    return layers == {"DynamicLayer"} and not has_sinks and not any(map(declared.get, _NOT_PLAIN))
+
+
+class _Groups:
     def __init__(self, prompt_of_row: dict[int, int]) -> None:
         rows_by_prompt = defaultdict(list)
         for row, prompt in prompt_of_row.items():
             rows_by_prompt[prompt].append(row)
         self.width = max(map(len, rows_by_prompt.values()))
-        if self.width * len(rows_by_prompt) > 2 * len(prompt_of_row):  # a lone large group takes several lines
+        if self.width * len(rows_by_prompt) > 2 * len(prompt_of_row):  # a lone large group is cut into several
             self.width = math.ceil(len(prompt_of_row) / len(rows_by_prompt))
-        self.prompts: list[int] = []  # of each line
-        self.seats: dict[int, int] = {}  # of each row
+        self.prompts: list[int] = []  # of each group
+        self.slots: dict[int, int] = {}  # of each row
         for prompt, rows in rows_by_prompt.items():
-            self.seats |= {row: len(self.prompts) * self.width + place for place, row in enumerate(rows)}
+            self.slots |= {row: len(self.prompts) * self.width + place for place, row in enumerate(rows)}
             self.prompts += [prompt] * math.ceil(len(rows) / self.width)
         self.size = len(self.prompts) * self.width
 
-    def by_seat(self, value_of_row: dict[int, int]) -> list[int]:
-        """An empty seat gets 0, so that it mirrors another and its numbers stay finite."""
+    def by_slot(self, value_of_row: dict[int, int]) -> torch.Tensor:
+        """An empty slot gets 0, so that it mirrors another and its numbers stay finite."""
         values = [0] * self.size
         for row, value in value_of_row.items():
-            values[self.seats[row]] = value
-        return values
+            values[self.slots[row]] = value
+        return torch.tensor(values)
 
 
 @dataclass
 class _Layer:
-    prompt: list[torch.Tensor]  # keys and values, (heads, lines, prompt length, head size), left-padded
-    generated: list[torch.Tensor]  # keys and values, (heads, seats, room, head size)
+    """Keys and values, in float32, in which a CPU multiplies small matrices fastest."""
+
+    prompt: list[torch.Tensor]  # (heads, groups, prompt length, head size), padded on the left
+    generated: list[torch.Tensor]  # (heads, slots, capacity, head size)
+    dtypes: list[torch.dtype]  # that the model gave them
 
 
-class GroupedCache:
-    """
-    Keeps the keys and values of a prefill over a tree, then serves one token for each row at a time.
+def _tree_of(prompts: Prompts) -> tuple[list[Node], States]:
+    """The last node of each prompt, and what earlier turns have computed."""
+    tree, last_nodes, states = Tree(), [], {}
+    known, prompts.known = prompts.known or [(0, None)] * len(prompts.tokens), []
+    for tokens, (length, state) in zip(prompts.tokens, known, strict=True):
+        if state is None:
+            last_nodes.append(tree.add(tokens))
+        else:
+            states[earlier := Node(tokens[:length], 0, tree.root)] = state
+            last_nodes.append(Node(tokens[length:], length, earlier))
+    return last_nodes, states
 
-    Args:
-        prefill (`Mixer`):
-            Attention over the tree of the distinct prompts.
-        slots (`list[np.ndarray]`):
-            Where each prompt's tokens are in that tree.
-        prompt_of_row (`dict[int, int]`):
-            For each row of the batch, its prompt's place in `slots`.
-        max_new_tokens (`int`):
-            Most tokens that a row can get.
-    """
 
-    def __init__(
-        self, prefill: Mixer, slots: list[np.ndarray], prompt_of_row: dict[int, int], max_new_tokens: int
-    ) -> None:
-        self.prefill = prefill
-        self.prompt_of_row, self.max_new_tokens = prompt_of_row, max_new_tokens
-        self.grid = _Grid(prompt_of_row)
+class GroupedDecoder:
+    """Prefills a tree of the prompts, and is then the model's attention for one token of each row at a time."""
+
+    def __init__(self, model: Any, prompts: Prompts) -> None:
+        self.model, self.prompts = PrefixModel(model), prompts
+        self.rows = list(range(len(prompts.of_row)))
         self.layers: dict[nn.Module, _Layer] = {}
-        self.length, self.room = 0, min(_FIRST_ROOM, max_new_tokens)
-        self._slots = pad_sequence(
-            list(map(torch.from_numpy, slots)), batch_first=True, padding_value=-1, padding_side="left"
-        )
-        self.keep(list(prompt_of_row))
+        self.decoded, self.capacity = 0, min(_CAPACITY_STEP, prompts.max_new_tokens)
+        self.groups = _Groups(dict(enumerate(prompts.of_row)))
+
+    def prefill(self) -> torch.Tensor:
+        last_nodes, states = _tree_of(self.prompts)
+        layout = Layout(last_nodes, states)
+        self._in_tree = [layout.slots(node.path) for node in last_nodes]
+        tensors = list(map(torch.from_numpy, self._in_tree))
+        self._padded = pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side="left")
+        carry = Carry(states, layout, kept=())
+        self._prefill: Any = self.model.attention(carry)
+        last_slots = [int(slots[-1]) for slots in self._in_tree]
+        logits = self.model.run(self.model.inner, carry, torch.device("cpu"), self, logits_to_keep=last_slots).logits
+        self._prefill = None
+        self.keep(self.rows)
+        return logits[0, self.prompts.of_row]
+
+    def keep(self, places: list[int]) -> None:
+        self.rows = [self.rows[place] for place in places]
+        if len(self.rows) <= _SHRINK_BELOW * self.groups.size:
+            if (groups := self._regrouped()).size <= _SHRINK_BELOW * self.groups.size:
+                self._move(groups, self.capacity)
+        self._index_rows()
+
+    def step(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self.decoded == self.capacity:
+            self._move(self._regrouped(), min(self.capacity + _CAPACITY_STEP, self.prompts.max_new_tokens))
+            self._index_rows()
+        inputs = {"input_ids": tokens[:, None], "position_ids": self._lengths + self.decoded}
+        self.decoded += 1
+        return self.model.call(self.model.inner, self, **inputs).logits[:, 0]
+
+    def state(self, place: int) -> Any:
+        slot, length = self.groups.slots[self.rows[place]], int(self._lengths[place])
+        state = {}
+        for module, layer in self.layers.items():
+            for part, prompt, generated, dtype in zip(
+                _PARTS, layer.prompt, layer.generated, layer.dtypes, strict=True
+            ):
+                own = [prompt[:, slot // self.groups.width, -length:], generated[:, slot, : self.decoded]]
+                state[module, part] = torch.cat(own, 1).transpose(0, 1).to(dtype)
+        return state
+
+    def _regrouped(self) -> _Groups:
+        return _Groups({row: self.prompts.of_row[row] for row in self.rows})
+
+    def _move(self, groups: _Groups, capacity: int) -> None:
+        kept_groups = torch.tensor([self.groups.prompts.index(prompt) for prompt in groups.prompts])
+        slots = groups.by_slot({row: self.groups.slots[row] for row in self.rows})
+        for layer in self.layers.values():
+            if groups.prompts != self.groups.prompts:
+                layer.prompt = [states.index_select(1, kept_groups) for states in layer.prompt]
+            for part, old in enumerate(layer.generated):
+                layer.generated[part] = new = old.new_empty(len(old), groups.size, capacity, old.size(-1))
+                new[:, :, : self.decoded] = old[:, slots, : self.decoded]
+        self.groups, self.capacity = groups, capacity
+
+    def _index_rows(self) -> None:
+        slots = [self.groups.slots[row] for row in self.rows]
+        self._slot_of_row = None if slots == list(range(self.groups.size)) else torch.tensor(slots)
+        self._row_of_slot = self.groups.by_slot({row: place for place, row in enumerate(self.rows)})
+        self._lengths = torch.tensor([[len(self._in_tree[self.prompts.of_row[row]])] for row in self.rows])
+        self._masks: dict[int, torch.Tensor] = {}
 
     def attend(
         self,
@@ -89,101 +160,50 @@ class GroupedCache:
         value: torch.Tensor,
         options: dict[str, Any],
     ) -> torch.Tensor:
-        if self.length == 0:
+        if self._prefill is not None:
             self._keep_prompts(module, key, value)
-            return self.prefill.attend(module, kernel, query, key, value, options)
-        if not torch.is_autocast_enabled(query.device.type):
-            return self._decode(module, query, key, value, options)
-        with torch.autocast(query.device.type, enabled=False):
-            return self._decode(module, query, key, value, options)
+            return self._prefill.attend(module, kernel, query, key, value, options)
+        if self._slot_of_row is not None:
+            query, key, value = (states.index_select(0, self._row_of_slot) for states in (query, key, value))
+        layer = self.layers[module]
+        for generated, states in zip(layer.generated, (key, value), strict=True):
+            generated.narrow(2, self.decoded - 1, 1).copy_(states.transpose(0, 1))
+        with torch.autocast("cpu", enabled=False):
+            output = self._decode(layer, query, options.get("scaling") or query.size(-1) ** -0.5)
+        if self._slot_of_row is not None:
+            output = output.index_select(0, self._slot_of_row)
+        return output.to(value.dtype, memory_format=torch.contiguous_format).reshape(len(output), 1, query.size(1), -1)
 
     def _keep_prompts(self, module: nn.Module, key: torch.Tensor, value: torch.Tensor) -> None:
-        slots = self._slots[self.grid.prompts].to(key.device)
-        # A CPU multiplies small matrices fastest in float32.
-        dtype = torch.float32 if key.is_cpu else value.dtype
-        prompt = [states[0][:, slots].to(dtype, memory_format=torch.contiguous_format) for states in (key, value)]
-        generated = [each.new_empty(len(each), self.grid.size, self.room, each.size(-1)) for each in prompt]
-        self.layers[module] = _Layer(prompt, generated)
+        slots, prompt = self._padded[self.groups.prompts], []
+        for part, states in zip(_PARTS, (key, value), strict=True):
+            with_earlier_turns = self._prefill.carry.join((module, part), states[0].transpose(0, 1)).transpose(0, 1)
+            prompt.append(with_earlier_turns[:, slots].float().contiguous())
+        generated = [each.new_empty(len(each), self.groups.size, self.capacity, each.size(-1)) for each in prompt]
+        self.layers[module] = _Layer(prompt, generated, [key.dtype, value.dtype])
 
-    def keep(self, rows: list[int]) -> None:
-        """From now on the model gets these rows, in this order."""
-        self.rows = rows
-        self._indices: dict[tuple[torch.device, int], tuple[Any, Any, torch.Tensor]] = {}
+    def _padding_mask(self, heads: int) -> torch.Tensor:
+        """Additive, (heads × groups, 1, prompt length)."""
+        if heads not in self._masks:
+            is_padding = self._padded[self.groups.prompts] < 0
+            self._masks[heads] = torch.where(is_padding, -math.inf, 0.0).repeat(heads, 1)[:, None]
+        return self._masks[heads]
 
-    def advance(self) -> None:
-        """Make room for the next token. Call before each forward pass."""
-        is_full = self.length == self.room
-        if is_full or len(self.rows) <= _SHRINK_BELOW * self.grid.size:
-            grid = _Grid({row: self.prompt_of_row[row] for row in self.rows})
-            if is_full or grid.size <= _SHRINK_BELOW * self.grid.size:
-                self._move(grid, min(2 * self.room, self.max_new_tokens) if is_full else self.room)
-        self.length += 1
+    def _decode(self, layer: _Layer, query: torch.Tensor, scaling: float) -> torch.Tensor:
+        """(slots, query heads, 1, head size) -> (slots, heads, query heads for each, head size)"""
+        heads, groups, slots = len(layer.prompt[0]), len(self.groups.prompts), self.groups.size
+        prompt_keys, prompt_values = (states.flatten(0, 1) for states in layer.prompt)
+        own_keys, own_values = (states.flatten(0, 1)[:, : self.decoded] for states in layer.generated)
 
-    def _move(self, grid: _Grid, room: int) -> None:
-        lines = [self.grid.prompts.index(prompt) for prompt in grid.prompts]
-        seats = grid.by_seat({row: self.grid.seats[row] for row in self.rows})
-        indices = {}
-        for layer in self.layers.values():
-            device = layer.prompt[0].device
-            if device not in indices:
-                indices[device] = torch.tensor(lines, device=device), torch.tensor(seats, device=device)
-            if grid.prompts != self.grid.prompts:
-                layer.prompt = [states.index_select(1, indices[device][0]) for states in layer.prompt]
-            for part, old in enumerate(layer.generated):
-                layer.generated[part] = new = old.new_empty(len(old), grid.size, room, old.size(-1))
-                new[:, :, : self.length] = old[:, indices[device][1], : self.length]
-        self.grid, self.room = grid, room
-        self.keep(self.rows)
+        # Query heads that share a key head count as further queries.
+        query = query.reshape(slots, heads, -1, query.size(-1)).transpose(0, 1)
+        query = (query.to(torch.float32, memory_format=torch.contiguous_format) * scaling).flatten(0, 1)
+        by_group = query.reshape(heads * groups, -1, query.size(2))
+        prompt_scores = torch.baddbmm(self._padding_mask(heads), by_group, prompt_keys.mT)
+        own_scores = torch.bmm(own_keys, query.mT).mT  # with so few queries, this way round is faster
+        weights = torch.cat([prompt_scores.view(*query.shape[:2], -1), own_scores], 2).softmax(2)
 
-    def _indices_on(self, device: torch.device, heads: int) -> tuple[Any, Any, torch.Tensor]:
-        """Each seat's row and each row's seat, or `None` where they are the same, and the prompts' additive mask."""
-        if (device, heads) not in self._indices:
-            seats = [self.grid.seats[row] for row in self.rows]
-            sources = self.grid.by_seat({row: place for place, row in enumerate(self.rows)})
-            is_moved = seats != list(range(self.grid.size))
-            mask = torch.where(self._slots[self.grid.prompts] < 0, -math.inf, 0.0).repeat(heads, 1)[:, None]
-            moves = [torch.tensor(index, device=device) if is_moved else None for index in (sources, seats)]
-            self._indices[device, heads] = (moves[0], moves[1], mask.to(device, torch.float32))
-        return self._indices[device, heads]
-
-    def _decode(
-        self, module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
-    ) -> torch.Tensor:
-        """(rows, heads, 1, head size) -> (rows, 1, heads, head size), with the options of an attention function."""
-        layer, heads, dtype = self.layers[module], key.size(1), value.dtype
-        sources, seats, mask = self._indices_on(query.device, heads)
-        if sources is not None:
-            query, key, value = (states.index_select(0, sources) for states in (query, key, value))
-        lines, size = heads * len(self.grid.prompts), heads * self.grid.size
-
-        # The window ends at the new token, and prompts are aligned at their ends, so it is one slice for all rows.
-        prompt_length = mask.size(2)
-        hidden = max(prompt_length + self.length - (options.get("sliding_window") or math.inf), 0)
-        from_prompt, from_generated = min(hidden, prompt_length), max(hidden - prompt_length, 0)
-        for room, states in zip(layer.generated, (key, value), strict=True):
-            room.narrow(2, self.length - 1, 1).copy_(states.transpose(0, 1))
-        prompt_keys, prompt_values = (states.flatten(0, 1)[:, from_prompt:] for states in layer.prompt)
-        own_keys, own_values = (room.flatten(0, 1)[:, from_generated : self.length] for room in layer.generated)
-
-        # Query heads that share a key head count as further queries. Scores are float32, as in a fused kernel.
-        query = query.reshape(self.grid.size, heads, -1, query.size(-1)).transpose(0, 1)
-        scaling = options.get("scaling") or query.size(-1) ** -0.5
-        query = (query.to(torch.float32, memory_format=torch.contiguous_format) * scaling).reshape(
-            size, -1, query.size(-1)
-        )
-        shared = query.size(1)
-        on_prompt = torch.bmm(query.view(lines, -1, query.size(2)), prompt_keys.float().mT)
-        on_own = torch.bmm(own_keys.float(), query.mT).mT  # with so few queries, this way round is faster
-        if cap := options.get("softcap"):
-            on_prompt, on_own = (cap * (scores / cap).tanh() for scores in (on_prompt, on_own))
-        scores = [on_prompt.add_(mask[:, :, from_prompt:]).view(size, shared, on_prompt.size(2)), on_own]
-        if (sinks := options.get("s_aux")) is not None:
-            scores.append(sinks.view(heads, 1, shared, 1).expand(-1, self.grid.size, -1, -1).flatten(0, 1).float())
-        weights = torch.cat(scores, 2).softmax(2).to(own_values.dtype)
-
-        on_prompt, on_own = weights.split([part.size(2) for part in scores], 2)[:2]
-        output = torch.bmm(on_own, own_values).view(lines, self.grid.width * shared, -1)
-        output.baddbmm_(on_prompt.view(*output.shape[:2], on_prompt.size(2)), prompt_values)
-        output = output.view(heads, self.grid.size, -1).transpose(0, 1)
-        output = output if seats is None else output.index_select(0, seats)
-        return output.to(dtype, memory_format=torch.contiguous_format).reshape(len(self.rows), 1, heads * shared, -1)
+        prompt_weights, own_weights = weights.split([prompt_keys.size(1), self.decoded], 2)
+        output = torch.bmm(own_weights, own_values).view(*by_group.shape[:2], -1)
+        output.baddbmm_(prompt_weights.view(*by_group.shape[:2], -1), prompt_values)
+        return output.view(heads, slots, query.size(1), -1).transpose(0, 1)

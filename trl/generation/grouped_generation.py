@@ -1,63 +1,94 @@
-"""Decides whether a call to `model.generate` can be served by the grouped loop."""
+"""Decides whether a call to `model.generate` can be served by our loop."""
 
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
+import torch
 from accelerate.logging import get_logger
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, StaticCache
 from transformers.generation.configuration_utils import GenerationMode
 
 from ..models.noise import noisy_module
-from ..prefix.support import fallback_reason, without_adapters
-from .loop import generate_in_groups
+from ..prefix.architectures import GROUPED_ROLLOUTS
+from ..prefix.images import SHARED_IMAGES, Processor
+from ..prefix.mixers.recurrent import cache_argument
+from ..prefix.self_check import STEM, difference, failure, sample_rows
+from ..prefix.support import batching_fallback_reason, has_images, without_adapters
+from .decoder import Prompts, Turns
+from .loop import Loop, takes_grouped_cache
+from .own_cache import has_fixed_shapes
 
 
 logger = get_logger(__name__)
 
-# Each asks for another loop, another cache or another kind of output.
-_UNSERVED = (
-    "cache_implementation",
-    "prefill_chunk_size",
-    "token_healing",
-    "guidance_scale",
-    "return_dict_in_generate",
-    "use_mtp",
-)
+# Each asks for another loop or another kind of output.
+_UNSERVED = ("prefill_chunk_size", "token_healing", "guidance_scale", "return_dict_in_generate", "use_mtp")
 
 
-def _setup_obstacle(args: Any, model: Any, is_sharded: bool) -> str | None:
+def _against_the_setup(args: Any, model: Any, is_sharded: bool) -> str | None:
     base = without_adapters(model)
-    if is_sharded:
-        return "the weights stay sharded during generation, so every process must take the same steps"
-    if obstacle := fallback_reason(model, args, noisy_module(model)):
-        return obstacle
+    if reason := batching_fallback_reason(model, args, noisy_module(model), GROUPED_ROLLOUTS):
+        return reason
     if type(base).generate is not GenerationMixin.generate or "generate" in vars(base):
         return f"{type(base).__name__} has a `generate` of its own"
     if not type(base).forward.__module__.startswith("transformers."):
         return f"{type(base).__name__} has a `forward` of its own"
+    if is_sharded and has_images(base) and base.config.model_type not in SHARED_IMAGES:
+        return "it does not serve this architecture's images, and sharded processes must all take one loop"
     return None
 
 
-def _settings_obstacle(model: Any, config: GenerationConfig) -> str | None:
-    # `generate` fills what is unset from the model's own config.
-    settings = {
-        name: value
-        for each in (model.generation_config, config)
-        for name, value in vars(each).items()
-        if value is not None
-    }
-    if name := next(filter(settings.get, _UNSERVED), None):
+def _against_the_settings(model: Any, config: GenerationConfig) -> str | None:
+    if name := next(filter(vars(config).get, _UNSERVED), None):
         return f"it does not serve `{name}`"
-    merged = GenerationConfig()
-    vars(merged).update(settings)
-    mode = merged.get_generation_mode()
+    if config.use_cache is False:
+        return "it does not serve `use_cache=False`"
+    if config.cache_implementation not in (None, "dynamic", "static"):
+        return f"it does not serve the {config.cache_implementation} cache"
+    if config.cache_implementation == "static" and not has_fixed_shapes(StaticCache(model.config, max_cache_len=1)):
+        return "it does not serve a static cache with sliding windows"
+    mode = config.get_generation_mode()
     if mode not in (GenerationMode.SAMPLE, GenerationMode.GREEDY_SEARCH):
         return f"it does not serve {mode.value.replace('_', ' ')}"
     return None
 
 
+def check_loop(loop: Loop, model: Any, input_ids: torch.Tensor, generation_config: Any, **kwargs: Any) -> str | None:
+    """A `custom_generate` that forks, pads and cuts a small batch, and compares its logits with a plain pass."""
+    rows, short = sample_rows(model.config), STEM // 2
+    ids = torch.from_numpy(rows).to(input_ids.device)
+    expected = model(input_ids=ids, use_cache=False).logits
+    padded = torch.stack([ids[0, :STEM], ids[0, :STEM].roll(STEM - short)])
+    generation_config.disable_compile = True
+    prompts = Prompts([rows[0, :STEM], rows[0, :short]], padded, of_row=[0, 0, 1], max_new_tokens=3)
+    decoder = loop.decoder(model, prompts, kwargs.get(cache_argument(type(model)) or ""), generation_config)
+    logits = [decoder.prefill(), decoder.step(ids[[0, 1, 0], [STEM, STEM, short]])]
+    decoder.keep([1, 2])
+    logits.append(decoder.step(ids[[1, 0], [STEM + 1, short + 1]]))
+    positions = [STEM - 1, STEM - 1, short - 1, STEM, STEM, short, STEM + 1, short + 1]
+    both = (torch.cat(logits).float(), expected[[0, 1, 0, 0, 1, 0, 1, 0], positions].float())
+    actual, expected = (each.clamp(min=-1e4) - each.clamp(min=-1e4).mean(1, keepdim=True) for each in both)
+    return difference("logits", actual, expected, model)
+
+
+def over_all_turns(generate: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates the method of a trainer with `tools` that generates every turn, all on the same weights."""
+
+    @wraps(generate)
+    def generate_and_forget(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer._grouped_generation.turns = Turns() if trainer.tools else None
+        try:
+            return generate(trainer, *args, **kwargs)
+        finally:
+            trainer._grouped_generation.turns = None
+
+    return generate_and_forget
+
+
 class GroupedGeneration:
     """
-    Gives `model.generate` the grouped loop wherever that draws from the same distribution, and logs which loop runs.
+    Gives `model.generate` our loop wherever that draws from the same distribution, and logs which loop runs.
 
     Args:
         args ([`GRPOConfig`] or [`RLOOConfig`]):
@@ -69,23 +100,44 @@ class GroupedGeneration:
     """
 
     def __init__(self, args: Any, model: Any, is_sharded: bool) -> None:
-        self.is_wanted = args.grouped_generation
-        self.obstacle = _setup_obstacle(args, model, is_sharded) if self.is_wanted else None
+        self.is_wanted, self.model, self.device = args.grouped_generation, without_adapters(model), args.device
+        self.is_sharded = is_sharded
+        self.reason = _against_the_setup(args, model, is_sharded) if self.is_wanted else None
+        self.turns: Turns | None = None
+        self._checked: dict[str | None, tuple[bool, str | None]] = {}  # by cache: whether it is grouped, or a failure
         self._logged: set[str | None] = set()
 
-    def generate_kwargs(self, model: Any, inputs: dict[str, Any], config: GenerationConfig) -> dict[str, Any]:
-        """What to add to `model.generate(**inputs, generation_config=config)`."""
-        if not self.is_wanted:
-            return {}
-        obstacle = self.obstacle or _settings_obstacle(model, config)
-        if inputs.keys() - {"stopping_criteria"} != {"input_ids", "attention_mask"}:
-            obstacle = obstacle or "the batch has inputs other than text"
-        if obstacle not in self._logged:
-            self._logged.add(obstacle)
+    def _check(self, model: Any, cache: str | None) -> tuple[bool, str | None]:
+        """Inside `generate`, since only there does every engine have the weights at hand."""
+        if cache not in self._checked:
+            is_grouped = not self.is_sharded and takes_grouped_cache(self.model)
+            config = GenerationConfig(max_new_tokens=STEM + 3, cache_implementation=cache, pad_token_id=0)
+            ones = torch.ones(1, 1, dtype=torch.long, device=self.device)
+            check = partial(check_loop, Loop(is_grouped))
+            run = partial(model.generate, input_ids=ones, attention_mask=ones, generation_config=config)
+            self._checked[cache] = is_grouped, failure(self.model, self.device, partial(run, custom_generate=check))
+        return self._checked[cache]
+
+    def generate_kwargs(
+        self, model: Any, inputs: dict[str, Any], config: GenerationConfig, images: Any, process: Processor
+    ) -> dict[str, Any]:
+        """What to add to `model.generate(**inputs, generation_config=config)`, where `inputs` lacks the images."""
+        is_grouped, reason = False, self.reason or _against_the_settings(self.model, config)
+        if self.is_wanted and not reason:
+            is_grouped, reason = self._check(model, config.cache_implementation)
+        if images is not None and self.model.config.model_type not in SHARED_IMAGES:
+            reason = reason or f"it does not serve images on `{self.model.config.model_type}`"
+        if self.is_wanted and reason not in self._logged:
+            self._logged.add(reason)
             # Warnings, because Python shows nothing lower by default, and the loops differ severalfold in speed.
             logger.warning(
-                f"grouped_generation: off, because {obstacle}. Rollouts take transformers' own loop."
-                if obstacle
+                f"grouped_generation: off, because {reason}. Rollouts take transformers' own loop."
+                if reason
                 else "grouped_generation: on, so a prompt is prefilled once and finished rows leave the batch."
             )
-        return {} if obstacle else {"custom_generate": generate_in_groups}
+        if reason or not self.is_wanted:
+            return {} if images is None else process(images, inputs["input_ids"])
+        turns = self.turns if images is None and not self.is_sharded else None
+        return {
+            "custom_generate": Loop(is_grouped, self.is_sharded, None if images is None else (images, process), turns)
+        }

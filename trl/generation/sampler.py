@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from transformers import (
+    LogitsProcessor,
+    LogitsProcessorList,
     MinNewTokensLengthLogitsProcessor,
     MinPLogitsWarper,
     SuppressTokensLogitsProcessor,
@@ -15,6 +17,33 @@ from transformers import (
 )
 
 
+_FIRST_CANDIDATES = 256
+
+
+class _Nucleus(LogitsProcessor):
+    """`top_p`, among the likeliest tokens. Only a row whose nucleus is not among them looks at eight times as many."""
+
+    def __init__(self, warper: TopPLogitsWarper) -> None:
+        self.warper = warper
+
+    def __call__(self, input_ids: Any, scores: Any, candidates: int = _FIRST_CANDIDATES) -> Any:
+        if 2 * candidates > scores.size(1):
+            return self.warper(input_ids, scores)
+        top, tokens = scores.topk(candidates)
+        probabilities = (top - scores.logsumexp(1, keepdim=True)).exp()
+        totals = probabilities.cumsum(1)
+        is_outside = totals - probabilities >= self.warper.top_p
+        is_outside[:, : self.warper.min_tokens_to_keep] = False
+        kept = torch.full_like(scores, -math.inf).scatter_(1, tokens, top.masked_fill(is_outside, -math.inf))
+        if len(wider := (totals[:, -1] < self.warper.top_p).nonzero()[:, 0]):
+            kept[wider] = self(input_ids, scores[wider], 8 * candidates)
+        return kept
+
+
+def without_full_sorts(processors: LogitsProcessorList) -> LogitsProcessorList:
+    return LogitsProcessorList(_Nucleus(each) if type(each) is TopPLogitsWarper else each for each in processors)
+
+
 # These treat every row alike. Any other may keep something for each row of the batch, such as its padding.
 _ROW_BLIND = (
     MinNewTokensLengthLogitsProcessor,
@@ -22,7 +51,7 @@ _ROW_BLIND = (
     SuppressTokensLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
-    TopPLogitsWarper,
+    _Nucleus,
 )
 _BLOCK = 128
 

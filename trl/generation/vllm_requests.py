@@ -1,11 +1,17 @@
 """Sends a vLLM server one request for each prompt, where prompts need sampling settings of their own."""
 
 import copy
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 
-_MOST_IN_FLIGHT = 64
+_MOST_WITH_IMAGES = 64
+
+
+def _most_in_flight() -> int:
+    """A request holds a socket, so half of the files that this process may open."""
+    return min(os.sysconf("SC_OPEN_MAX") // 2, 8192)
 
 
 def generate_each(
@@ -22,7 +28,8 @@ def generate_each(
         own_features = None if features is None else [features[index]]
         return client.generate([prompts[index]], own_features, generation_kwargs=own_kwargs[index], **sampling)
 
-    with ThreadPoolExecutor(_MOST_IN_FLIGHT) as pool:
+    # Upstream's client sends all prompts of text at once, and limits only those with images.
+    with ThreadPoolExecutor(_MOST_WITH_IMAGES if features is not None else _most_in_flight()) as pool:
         outputs = list(pool.map(generate, range(len(prompts))))
     joined: dict[str, Any] = {}
     for key, first in outputs[0].items():

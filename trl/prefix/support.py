@@ -7,53 +7,16 @@ from typing import Any
 import transformers
 from accelerate.utils import is_peft_model
 from packaging.version import Version
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import TrainingArguments
 
+from .architectures import SHARED_PREFIXES
 from .mixers import attention
 
 
-# Tokens meet only in causal attention, whose every option reaches the attention function. A config cannot promise
-# that, so each of these has a parity test, and any other architecture falls back.
-EXACT_MODEL_TYPES = frozenset(
-    {
-        "apertus",
-        "cohere",
-        "cohere2",
-        "deepseek_v3",
-        "ernie4_5",
-        "exaone4",
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "glm",
-        "glm4",
-        "glm4_moe",
-        "gpt2",
-        "gpt_neox",
-        "gpt_oss",
-        "granite",
-        "granitemoe",
-        "llama",
-        "ministral",
-        "ministral3",
-        "mistral",
-        "mixtral",
-        "olmo",
-        "olmo2",
-        "olmo3",
-        "phi",
-        "phi3",
-        "qwen2",
-        "qwen3",
-        "qwen3_moe",
-        "seed_oss",
-        "smollm3",
-        "starcoder2",
-    }
-)
-
 _OLDEST_TRANSFORMERS = Version("5.0.0")
-_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 
 
 def without_adapters(model: Any) -> Any:
@@ -62,6 +25,17 @@ def without_adapters(model: Any) -> Any:
 
 def is_compiled(args: TrainingArguments) -> bool:
     return args.torch_compile or args.device.type not in ("cpu", "cuda", "mps", "xpu")
+
+
+def is_sharded(wrapped: nn.Module) -> bool:
+    """Whether its forward pass gathers weights from other processes."""
+    under_fsdp = any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in wrapped.modules())
+    return under_fsdp or any("ds_id" in vars(weight) for weight in wrapped.parameters())
+
+
+def has_images(model: Any) -> bool:
+    """Whether it can take any."""
+    return "vision_config" in without_adapters(model).config.sub_configs
 
 
 def fallback_reason(model: Any, args: TrainingArguments, noisy_module: str | None) -> str | None:
@@ -74,7 +48,14 @@ def fallback_reason(model: Any, args: TrainingArguments, noisy_module: str | Non
         noisy_module (`str`, *optional*):
             Name of a module that will draw random noise.
     """
-    return next(chain(_against_the_model(model), _against_the_run(args, noisy_module)), None)
+    return batching_fallback_reason(model, args, noisy_module, SHARED_PREFIXES) or next(_against_a_tree(model), None)
+
+
+def batching_fallback_reason(
+    model: Any, args: TrainingArguments, noisy_module: str | None, exact_types: frozenset[str]
+) -> str | None:
+    """Why rows may not be taken out of upstream's padded batch at all, whether into a tree or a smaller batch."""
+    return next(chain(_against_the_model(model, exact_types), _against_the_run(args, noisy_module)), None)
 
 
 def _against_the_run(args: TrainingArguments, noisy_module: str | None) -> Iterator[str]:
@@ -90,7 +71,7 @@ def _against_the_run(args: TrainingArguments, noisy_module: str | None) -> Itera
         yield "context and sequence parallelism cut the padded batch into pieces"
 
 
-def _against_the_model(model: Any) -> Iterator[str]:
+def _against_the_model(model: Any, exact_types: frozenset[str]) -> Iterator[str]:
     if Version(transformers.__version__) < _OLDEST_TRANSFORMERS:
         yield f"it needs transformers {_OLDEST_TRANSFORMERS} or newer"
     for adapter in model.peft_config.values() if is_peft_model(model) else []:
@@ -98,16 +79,20 @@ def _against_the_model(model: Any) -> Iterator[str]:
             yield f"it supports plain LoRA, and this {type(adapter).__name__} adapter is something else"
     model = without_adapters(model)
     config = model.config
-    if config.model_type not in EXACT_MODEL_TYPES:
+    if config.model_type not in exact_types:
         yield f"the architecture `{config.model_type}` is not one of those known to be exact"
     if not type(model.base_model).__module__.startswith("transformers.models."):
         yield f"{type(model.base_model).__name__} is not transformers' own code"
-    if not attention.is_supported(config._attn_implementation):
-        yield f"it supports SDPA, flash and eager attention, not `{config._attn_implementation}`"
-    declared = config.to_dict()
-    if declared.get("is_causal") is False or declared.get("use_bidirectional_attention"):
+    declared = config.get_text_config().to_dict()
+    if declared.get("is_causal") is False or declared.get("use_bidirectional_attention") in (True, "all"):
         yield "the model's attention is bidirectional"
     rope = declared.get("rope_parameters") or {}
     for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:  # by layer type
         if parameters.get("rope_type", "default") not in _FIXED_ROPE_TYPES:
             yield f"`{parameters['rope_type']}` RoPE depends on the length of the batch"
+
+
+def _against_a_tree(model: Any) -> Iterator[str]:
+    implementation = without_adapters(model).config.get_text_config()._attn_implementation
+    if not attention.is_supported(implementation):
+        yield f"it supports SDPA, flash and eager attention, not `{implementation}`"

@@ -17,6 +17,7 @@ class Node:
     start: int  # the position of its first token
     parent: "Node | None"
     children: dict[int, "Node"] = field(default_factory=dict, repr=False)  # by their first token
+    shift: int = 0  # how much further than its tokens it moves a model's positions, as an image on a grid does
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -1,6 +1,12 @@
 """How many tokens a pass may hold."""
 
+from dataclasses import dataclass
 from typing import Any
+
+from accelerate import DistributedType
+
+from ..prefix.mixers.recurrent import CHUNK, FEWEST_TOKENS
+from ..prefix.model import PrefixModel
 
 
 def check_token_budget(args: Any) -> None:
@@ -12,12 +18,22 @@ def check_token_budget(args: Any) -> None:
         )
 
 
-def carry_cost(args: Any, config: Any) -> float:
-    """
-    The memory of a carried token, as a share of a computed one's.
+@dataclass(frozen=True)
+class Costs:
+    """What a model's passes must mind besides the count of their tokens."""
 
-    It has its keys, its values and their gradients in each layer, which is much only beside checkpointed layers.
-    """
-    declared = config.get_text_config().to_dict()
-    heads = declared.get("num_attention_heads") or 1
-    return (declared.get("num_key_value_heads") or heads) / heads * (1.5 if args.gradient_checkpointing else 0.25)
+    carried_token: float  # its memory, as a share of a computed one's
+    shortest_branch: int = 0  # the tokens that a branch takes the memory of, however short it is
+    shortest_carried: int = 1
+    carries_images: bool = True
+
+    @classmethod
+    def of(cls, model: PrefixModel, args: Any) -> "Costs":
+        declared = model.config.to_dict()
+        heads = declared.get("num_attention_heads") or 1
+        # Keys, values and their gradients in each layer are much only beside checkpointed layers.
+        share = (declared.get("num_key_value_heads") or heads) / heads * (1.5 if args.gradient_checkpointing else 0.25)
+        # These engines need the vision tower to run in every pass on every process, or in none.
+        in_step = args.distributed_state.distributed_type in (DistributedType.DEEPSPEED, DistributedType.FSDP)
+        shortest = (CHUNK, FEWEST_TOKENS) if model.recurrent_layers else (0, 1)
+        return cls(share, *shortest, carries_images=not in_step)

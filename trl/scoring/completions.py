@@ -9,6 +9,7 @@ import torch
 from accelerate.logging import get_logger
 from torch import nn
 
+from ..prefix.images import fingerprint
 from ..prefix.support import is_compiled
 from .step import Batch
 from .tokens import TokenScorer, read_rows
@@ -47,7 +48,7 @@ class CompletionScorer(TokenScorer):
     def _has_entropy_quantile(self) -> bool:
         return vars(self.args).get("top_entropy_quantile", 1.0) < 1.0
 
-    def skip_zero_advantage(self, has_kl_term: bool, has_vision_tower: bool) -> None:
+    def skip_zero_advantage(self, has_kl_term: bool) -> None:
         """Run no backward pass for rows without an advantage, if they have no gradient, and log whether they do."""
         if not self.args.skip_zero_advantage:
             return
@@ -56,7 +57,6 @@ class CompletionScorer(TokenScorer):
             "the entropy bonus": self._has_entropy_bonus,
             "`top_entropy_quantile`": self._has_entropy_quantile,
             "the experts' auxiliary loss": self.aux_loss,
-            "the vision tower, which skipped images would leave without a gradient": has_vision_tower,
             "a model that is compiled for each batch size": is_compiled(self.args),
         }
         if reason := self.why_batch_by_batch or next(filter(reasons.get, reasons), None):
@@ -90,7 +90,8 @@ class CompletionScorer(TokenScorer):
         if not (shares or self.skips_flat_rows) or not self._may_regroup():
             return keys
         ids, mask = torch.stack([rollout["prompt_ids"], rollout["prompt_mask"]]).cpu().numpy()
-        prompts = [own[real != 0].tobytes() for own, real in zip(ids, mask, strict=True)]
+        images = map(fingerprint, rollout.get("images") or [None] * len(ids))
+        prompts = [(own[real != 0].tobytes(), key) for own, real, key in zip(ids, mask, images, strict=True)]
         has_signal = _has_signal(rollout).tolist() if self.skips_flat_rows else [True] * len(prompts)
         if shares:
             with_signal = {prompt for prompt, has in zip(prompts, has_signal, strict=True) if has}
@@ -101,13 +102,16 @@ class CompletionScorer(TokenScorer):
     def expect_rollouts(self, batches: list[Rollout], trained: int) -> None:
         """`batches` are those of a generation, which are used in turn. `trained` counts all uses so far."""
         if self._step is None and (self.model in self._shared or self.skips_flat_rows):
+            self.expect_images(batches[0].get("images") is not None)
             before_generating = -trained % (uses := len(batches) * self.args.num_iterations) or uses
             count = min(self._batches_left, before_generating)
             self.expect(self._read_all([batches[(trained + ahead) % len(batches)] for ahead in range(count)]))
 
     def _read_all(self, rollouts: list[Rollout]) -> Iterator[Batch | None]:
-        if not rollouts or any(rollout.get("images") is not None for rollout in rollouts):
+        if not rollouts:
             return
+        # Skipped images could leave the vision tower without a gradient, and an optimizer would then pass over it.
+        skips = self.skips_flat_rows and all(rollout.get("images") is None for rollout in rollouts)
         lengths = torch.cat([rollout["completion_mask"].sum(1) for rollout in rollouts]).tolist()
         padded = _padded_tokens(rollouts, lengths, self.args.pad_to_multiple_of or 1)
         for rollout, padded_tokens in zip(rollouts, padded, strict=True):
@@ -117,10 +121,11 @@ class CompletionScorer(TokenScorer):
                 torch.cat([prompt_mask, completion_mask], 1),
                 torch.cat([torch.zeros_like(prompt_mask), completion_mask], 1),
                 rollout.get("sampling_mask"),
-                whole=self.aux_loss,
+                self.aux_loss,
+                *self._with_placeholder(rollout.get("images")),
             )
             for row, has_signal in zip(rows, _has_signal(rollout).tolist(), strict=True):
-                row.is_flat = self.skips_flat_rows and not has_signal
+                row.is_flat = skips and not has_signal
             longest = prompt_mask.size(1) + max(self.args.max_completion_length or 0, completion_mask.size(1))
             yield Batch(rows, padded_tokens, room=len(rows) * longest)
 

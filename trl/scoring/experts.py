@@ -27,7 +27,7 @@ def routing_by_row(
     by_node = torch.stack([part.sum(0) for part in by_slot.split([len(node) for node in layout.computed])])
     places = {node: place for place, node in enumerate(layout.spans)}
     spans = {node: slice(place, place + 1) for node, place in places.items()}
-    sums = carry.join("routing", by_node / len(router_logits), spans).unbind()
+    sums = carry.join((None, "routing"), by_node / len(router_logits), spans).unbind()
     return [torch.stack([sums[places[node]] for node in last.path]).sum(0) for last in last_nodes]
 
 

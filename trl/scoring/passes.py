@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from ..prefix.carry import Carry, States
+from ..prefix.images import RowImages
 from ..prefix.tree import Layout, Node, Tree
+from .budget import Costs
 from .schedule import Demand, Pass
 
 
@@ -20,13 +22,17 @@ class Row:
     labels: np.ndarray | None = None  # the token that each of those predicts
     columns: np.ndarray | None = None  # where each output belongs in the padded row
     candidates: torch.Tensor | None = None  # (wanted, K), the tokens that each label was drawn among
+    images: RowImages | None = None
     is_flat: bool = False  # the loss has no gradient with respect to them
     scores: dict[str, torch.Tensor] = field(default_factory=dict)  # once its pass has run
 
     @property
     def prompt(self) -> np.ndarray:
         """The tokens that only need to be attended to."""
-        return self.tokens[: self.wanted[0]] if len(self.wanted) else self.tokens
+        end = self.wanted[0] if len(self.wanted) else len(self.tokens)
+        if self.images is not None and end < self.images.positions.stop:  # a tool has returned one
+            end = min(end, self.images.positions.start)
+        return self.tokens[:end]
 
     def take_scores(self) -> dict[str, torch.Tensor]:
         """They hold their pass's graph, so the row does not keep them."""
@@ -57,13 +63,19 @@ class Passes:
         self.waiting: deque[Pass] = deque()
         self.computed_tokens = 0
 
-    def demand(self, budget: int, carry_cost: float) -> Demand:
+    def demand(self, budget: int, costs: Costs) -> Demand:
         index = {node: number for number, node in enumerate(self._nodes)}
         nodes_by_batch = [
             list(dict.fromkeys(index[node] for row in rows for node in self._paths[row])) for rows in self._batches
         ]
-        can_carry = [node not in self._wanted for node in self._nodes]
-        return Demand([len(node) for node in self._nodes], can_carry, nodes_by_batch, budget, carry_cost)
+        can_carry = [
+            node not in self._wanted
+            and len(node) >= costs.shortest_carried
+            and (costs.carries_images or node.tokens.min() >= 0)
+            for node in self._nodes
+        ]
+        sizes = [len(node) if node.children else max(len(node), costs.shortest_branch) for node in self._nodes]
+        return Demand(sizes, can_carry, nodes_by_batch, budget, costs.carried_token)
 
     def run_next(self, head: Head, must_run: bool = True) -> list[Row]:
         """If the pass has nothing to score but `must_run`, a row of one token stands in, which is returned."""

@@ -1,7 +1,7 @@
 """What the scorers of tokens and of sequences have in common: which models share, and when a pass runs."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial, wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -9,13 +9,12 @@ from accelerate import Accelerator, DistributedType
 from accelerate.logging import get_logger
 from accelerate.utils import gather_object
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
-from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..models.noise import noisy_module
 from ..prefix.model import PrefixModel
-from ..prefix.support import fallback_reason
-from .budget import carry_cost
+from ..prefix.self_check import check_tree, failure
+from ..prefix.support import fallback_reason, is_sharded
+from .budget import Costs
 from .passes import Head, Passes, Row
 from .schedule import plan
 from .step import Batch, Step
@@ -89,6 +88,8 @@ class Scorer:
         if "lomo" in args.optim:
             self.why_batch_by_batch = "an optimizer that steps in every backward pass"
         self._shared: dict[nn.Module, PrefixModel] = {}
+        self._costs: dict[PrefixModel, Costs] = {}
+        self._unchecked: dict[nn.Module, str] = {}  # with what the log calls each
         self._step: Step | None = None
         self._batches_left = 0  # of the optimizer step
         self._is_in_training_step = False
@@ -106,7 +107,17 @@ class Scorer:
         if reason := fallback_reason(model, self.args, noisy) or self.head_fallback_reason(model):
             logger.warning(f"share_prompts: off{subject}, because {reason}.")
             return
-        self._shared[model] = PrefixModel(model)
+        self._shared[model] = shared = PrefixModel(model)
+        self._costs[shared], self._unchecked[model] = Costs.of(shared, self.args), subject
+        engine = self.accelerator.distributed_type
+        if engine == DistributedType.DEEPSPEED and shared.recurrent_layers:
+            from deepspeed.utils import set_z3_leaf_modules
+
+            # ZeRO-3 then gathers such a layer once, however often a process's own tree calls it.
+            set_z3_leaf_modules(model, list({type(layer) for layer in shared.recurrent_layers}))
+        is_in_place = all(weight.device.type == self.args.device.type for weight in model.parameters())
+        if is_in_place and engine not in (DistributedType.DEEPSPEED, DistributedType.FSDP) and not self.shared(model):
+            return
         if name:
             logger.warning(f"share_prompts: on{subject}.")
         elif self.why_batch_by_batch:
@@ -118,7 +129,25 @@ class Scorer:
         """`None` too for a model that a subclass has brought, such as a teacher, which nothing has checked."""
         if not self._shared:
             return None
-        return next((self._shared[module] for module in wrapped.modules() if module in self._shared), None)
+        model = next((module for module in wrapped.modules() if module in self._shared), None)
+        if model in self._unchecked:
+            self._check(model, wrapped)
+        return None if model is None else self._shared.get(model)
+
+    def _check(self, model: nn.Module, wrapped: nn.Module) -> None:
+        """A sharded model runs only inside its engine, whose backward pass is not ours to call."""
+        subject, device, sharded = self._unchecked.pop(model), self.args.device, is_sharded(wrapped)
+        with_gradient = model is self.model and not sharded
+        check = partial(check_tree, self._shared[model], wrapped if sharded else model, device, with_gradient)
+        with self.accelerator.autocast():
+            reason = failure(model, device, check)
+        if reason:
+            self._stop_sharing(model, f"{subject}, because {reason}")
+
+    def _stop_sharing(self, model: nn.Module, why: str) -> None:
+        logger.warning(f"share_prompts: off{why}.")
+        del self._shared[model]
+        self._step = None
 
     def read(self, inputs: Any) -> Batch | None:
         """The rows of a batch from the trainer's loader, or `None` if it has more than text."""
@@ -140,19 +169,18 @@ class Scorer:
         known = [batch for batch in upcoming if batch is not None]
         if known and len(known) == len(upcoming):
             budget = self.args.token_budget or max(batch.room for batch in known)
-            self._step = Step(
-                self.accelerator, known, budget if self.model in self._shared else None, self._carry_cost
-            )
+            costs = self._costs[self._shared[self.model]] if self.model in self._shared else None
+            self._step = Step(self.accelerator, known, budget, costs)
 
-    @cached_property
-    def _carry_cost(self) -> float:
-        return carry_cost(self.args, self.model.config)
-
-    def training_step(self, training_step: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    def training_step(
+        self, training_step: Callable[..., torch.Tensor], model: nn.Module, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
         """Call `Trainer.training_step` through this."""
+        if self.model in self._unchecked:
+            self.shared(model)
         self._is_in_training_step = True
         try:
-            return training_step(*args, **kwargs)
+            return training_step(model, *args, **kwargs)
         except _NoBackwardPass:
             return torch.zeros((), device=self.args.device)
         finally:
@@ -207,7 +235,7 @@ class Scorer:
         units = [[row] for row in batch.rows] if is_cut else [batch.rows]
         passes = Passes(units)
         budget = self.args.token_budget or batch.room * batch_size // len(batch.rows)
-        demands, own = [passes.demand(budget, self._carry_cost)], 0
+        demands, own = [passes.demand(budget, self._costs[self.shared(wrapped)])], 0  # type: ignore[index]
         if is_cut and self._talks_to_other_processes(wrapped):
             demands, own = gather_object(demands), self.accelerator.process_index
         passes.waiting.extend(plan(demands, own, range(len(units)), has_gradient))
@@ -218,8 +246,7 @@ class Scorer:
         return batch.rows + stand_ins
 
     def _talks_to_other_processes(self, wrapped: nn.Module) -> bool:
-        is_sharded = is_deepspeed_zero3_enabled() or any(isinstance(each, FSDPModule) for each in wrapped.modules())
-        return self.accelerator.num_processes > 1 and (is_sharded or wrapped not in self._shared)
+        return self.accelerator.num_processes > 1 and (wrapped not in self._shared or is_sharded(wrapped))
 
     def _record(self, passes: Passes, padded_tokens: int) -> None:
         mode = "train" if self.model.training else "eval"

@@ -12,6 +12,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
+from .budget import Costs
 from .passes import Head, Passes, Row
 from .schedule import plan_step
 
@@ -35,10 +36,10 @@ class Step:
     """
     The batches that are known ahead: to the end of an optimizer step, or to the next generation.
 
-    Build it on every process, which all get the same passes. Without a `budget`, each batch is run as it comes.
+    Build it on every process, which all get the same passes. Without `costs`, each batch is run as it comes.
     """
 
-    def __init__(self, accelerator: Accelerator, batches: list[Batch], budget: int | None, carry_cost: float) -> None:
+    def __init__(self, accelerator: Accelerator, batches: list[Batch], budget: int, costs: Costs | None) -> None:
         self.accelerator, self.batches = accelerator, batches
         self.passes: Passes | None = None
         self.current: int | None = None  # the batch whose loss is being worked out
@@ -49,7 +50,7 @@ class Step:
         rows, is_alone = [batch.rows for batch in batches], accelerator.num_processes == 1
         # On several processes, whole batches skip their gradient, everywhere or nowhere, and the last one never does.
         flat = len(list(takewhile(lambda own: all(row.is_flat for row in own), rows[:-1])))
-        if budget is None:
+        if costs is None:
             for row in [] if is_alone else chain(*rows[min(gather_object([flat])) :]):
                 row.is_flat = False
             return
@@ -58,7 +59,7 @@ class Step:
             self._first_batch = flat = len(apart)
             rows = [[row] for row in apart] + [[row for row in own if row not in apart] for own in rows]
         self.passes = Passes(rows)
-        demands, flats = zip(*gather_object([(self.passes.demand(budget, carry_cost), flat)]), strict=True)
+        demands, flats = zip(*gather_object([(self.passes.demand(budget, costs), flat)]), strict=True)
         planned = plan_step(list(demands), accelerator.process_index, min(flats), may_add_passes=is_alone)
         self.passes.waiting.extend(planned)
         self._ends = {each.batches.stop - self._first_batch for each in planned if each.has_gradient}

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from accelerate.utils import gather_object
 from torch import nn
 
 from ..prefix.carry import Carry
+from ..prefix.images import SHARED_IMAGES, Processor, RowImages
 from ..prefix.mixers.attention import gather
 from ..prefix.model import PrefixModel
+from ..prefix.support import has_images, without_adapters
 from ..prefix.tree import Node
 from .experts import auxiliary_loss, routing_by_row
 from .passes import Row
@@ -35,27 +38,41 @@ def read_rows(
     is_scored: torch.Tensor,
     support_ids: torch.Tensor | None = None,
     whole: bool = False,
+    images: list[Any] | None = None,
+    placeholder: int = 0,
 ) -> list[Row]:
     """
     A padded batch as rows without padding. This is the only wait for the device.
 
     `support_ids` belongs to the last columns. Unless `whole`, a row ends where its last label is predicted.
+    `images` has a list for each row, which stand where its tokens are `placeholder`.
     """
     rows = []
     on_host = torch.stack([input_ids, attention_mask.to(input_ids), is_scored.to(input_ids)], 1).cpu().numpy()
     for row, (ids, mask, scored) in enumerate(on_host):
+        if own_images := images and images[row]:  # the model needs all their placeholders, even in a masked row
+            mask[mask.argmax() : np.flatnonzero(ids == placeholder).max(initial=-1) + 1] = 1
         real = np.flatnonzero(mask)
         wanted = np.flatnonzero(scored[real[1:]])
         columns = real[wanted + 1]
-        tokens = ids[real] if whole else ids[real[: wanted.max(initial=-1) + 1]]
+        tokens = ids[real] if whole or own_images else ids[real[: wanted.max(initial=-1) + 1]]
         rows.append(Row(tokens.astype(np.int64), wanted, labels=ids[columns], columns=columns - 1))
+        if own_images:
+            rows[-1].images = found = RowImages.find(own_images, rows[-1].tokens, placeholder)
+            rows[-1].tokens[found.positions.start] = found.key
         if support_ids is not None:
             rows[-1].candidates = support_ids[row, torch.from_numpy(columns - len(ids))]
     return rows
 
 
 def _run_head(
-    model: PrefixModel, wrapped: nn.Module, device: torch.device, routing: bool, carry: Carry, rows: dict[Row, Node]
+    model: PrefixModel,
+    wrapped: nn.Module,
+    device: torch.device,
+    routing: bool,
+    process: Processor,
+    carry: Carry,
+    rows: dict[Row, Node],
 ) -> None:
     """The head gets (slot, label) pairs, since a slot where rows part predicts several tokens."""
     layout = carry.layout
@@ -65,6 +82,7 @@ def _run_head(
     slots_there, labels, first_of_slot = torch.from_numpy(pairs).to(device)
     candidates = [row.candidates for row in rows if row.candidates is not None and len(row.wanted)]
     router_logits: list[torch.Tensor] = []
+    images = {row.images.key: row.images.images for row in rows if row.images is not None}
 
     def to_pairs(backbone: nn.Module, inputs: Any, outputs: Any) -> Any:
         hidden = outputs.last_hidden_state[0]
@@ -79,6 +97,7 @@ def _run_head(
             wrapped,
             carry,
             device,
+            images=(images, process) if images else None,
             fused_lm_head=True,
             shift_labels=labels[None],
             support_ids=torch.cat(candidates)[None] if candidates else None,
@@ -119,6 +138,7 @@ class TokenScorer(Scorer):
     """Runs language models that have a fused LM head."""
 
     aux_loss = False
+    _process_images: Any = None
 
     def share_policy(self, ref_model: nn.Module | None, aux_loss: bool) -> None:
         """Call before `ref_model` is wrapped. `aux_loss` is whether the loss balances a mixture of experts."""
@@ -134,9 +154,30 @@ class TokenScorer(Scorer):
         rows = read_rows(ids, inputs["attention_mask"], inputs["completion_mask"], whole=self.aux_loss)
         return Batch(rows, ids.numel(), ids.numel())
 
+    def expect_images(self, are_there: bool) -> None:
+        """Call on every process. All stop sharing if any has images that a tree does not serve."""
+        for model, shared in list(self._shared.items()):
+            kind = shared.inner.config.model_type
+            if has_images(model) and kind not in SHARED_IMAGES and any(gather_object([are_there])):
+                self._stop_sharing(model, f", because it does not serve images on `{kind}`")
+
+    def image_inputs(
+        self, model: nn.Module, process: Processor, images: list[Any], ids: torch.Tensor
+    ) -> dict[str, Any]:
+        """What to add to the inputs of a call. A tree processes only the distinct images, when their pass runs."""
+        self._process_images = process
+        return {"images": images} if self.shared(model) else process(images, ids)
+
+    def _with_placeholder(self, images: list[Any] | None) -> tuple[list[Any] | None, int]:
+        if images is None or not self._shared:
+            return None, 0
+        return images, without_adapters(self.model).config.image_token_id
+
     def rows_at_once(self, model: nn.Module, batch_size: int, rows: int, images: Any) -> int:
         """How many of `rows` to ask for in one call. Given all of them, a tree shares across batches."""
-        return rows if images is None and not torch.is_grad_enabled() and self.shared(model) else batch_size
+        if self._step is None:
+            self.expect_images(images is not None)
+        return rows if not torch.is_grad_enabled() and self.shared(model) else batch_size
 
     def __call__(self, model: nn.Module, labels: torch.Tensor, batch_size: int | None = None, **inputs: Any) -> Any:
         """
@@ -145,15 +186,17 @@ class TokenScorer(Scorer):
         `support_ids` may cover only the last columns. Without a gradient, a pass holds as much as `batch_size` rows.
         """
         shared = self.shared(model)
-        if shared is None or inputs.keys() - _TEXT_INPUTS:
+        if shared is None or inputs.keys() - _TEXT_INPUTS - {"images"}:
             return self.score_padded(model, labels, inputs)
         ids, routing = inputs["input_ids"], bool(inputs.get("output_router_logits"))
 
         def read() -> Batch:
-            rows = read_rows(ids, inputs["attention_mask"], labels != IGNORED, inputs.get("support_ids"), routing)
+            options = inputs.get("support_ids"), routing, *self._with_placeholder(inputs.get("images"))
+            rows = read_rows(ids, inputs["attention_mask"], labels != IGNORED, *options)
             return Batch(rows, ids.numel(), ids.numel())
 
-        rows = self.score(model, partial(_run_head, shared, model, ids.device, routing), read, batch_size)
+        head = partial(_run_head, shared, model, ids.device, routing, self._process_images)
+        rows = self.score(model, head, read, batch_size)
         return _as_padded(rows, ids.shape, ids.device, routing)
 
     def score_padded(self, model: nn.Module, labels: torch.Tensor, inputs: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ attention function in transformers.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -23,6 +23,8 @@ from .attention_calls import Call, calls_for
 
 
 Kernel = Callable[..., tuple[torch.Tensor, Any]]
+# Given a layer's window: for each slot, how many later ones it sees, if any does.
+Ahead = Callable[[int | None], np.ndarray | None]
 
 # Gathered keys, as a multiple of the tree's own, that exist at one time.
 _MOST_COPIES = 4
@@ -60,8 +62,10 @@ def _lacks_fused_grouped_heads(device: torch.device, dtype: torch.dtype) -> bool
 class _Round:
     """Calls whose inputs are gathered together. Its indices are copied to the device once, for all layers."""
 
-    def __init__(self, calls: list[Call], layout: Layout, implementation: str, device: torch.device) -> None:
-        self.calls, self.implementation = calls, implementation
+    def __init__(
+        self, calls: list[Call], layout: Layout, implementation: str, device: torch.device, ahead: Ahead
+    ) -> None:
+        self.calls, self.implementation, self.ahead = calls, implementation, cache(ahead)
         queries, keys = (np.concatenate(slots) for slots in zip(*((c.queries, c.keys) for c in calls), strict=True))
         self.query_sizes, self.key_sizes = [len(c.queries) for c in calls], [len(c.keys) for c in calls]
         self.queries, self.keys = torch.from_numpy(queries).to(device), torch.from_numpy(keys).to(device)
@@ -77,13 +81,17 @@ class _Round:
 
     def _mask(self, index: int, window: int | None, dtype: torch.dtype) -> torch.Tensor | None:
         """Additive, (1, 1, queries, keys). A call's queries are its last keys."""
-        call = self.calls[index]
-        if call.is_square and self.implementation == "sdpa" and (window is None or len(call.keys) <= window):
+        call, ahead = self.calls[index], self.ahead(window)
+        is_causal = call.is_square and ahead is None and (window is None or len(call.keys) <= window)
+        if is_causal and self.implementation == "sdpa":
             return None
         if (index, window, dtype) not in self._masks:
             position, rank, after = self.places[index]
             own_position, own_rank = position[-len(call.queries) :, None], rank[-len(call.queries) :, None]
-            hidden = (own_rank < rank) | (own_rank >= after)
+            last_seen = own_rank
+            if ahead is not None:
+                last_seen = own_rank + torch.from_numpy(ahead[call.keys[-len(call.queries) :], None]).to(rank.device)
+            hidden = (last_seen < rank) | (own_rank >= after)
             if window is not None:
                 hidden |= position <= own_position - window
             with torch.no_grad():
@@ -128,6 +136,7 @@ class TreeAttention:
 
     def __init__(self, carry: Carry, implementation: str, is_checkpointed: bool) -> None:
         self.carry, self.implementation, self.is_checkpointed = carry, implementation, is_checkpointed
+        self.ahead: Ahead = lambda window: None
         self._rounds: dict[torch.device, list[_Round]] = {}  # `device_map` spreads layers over devices
 
     def _rounds_on(self, device: torch.device) -> list[_Round]:
@@ -140,7 +149,7 @@ class TreeAttention:
                     room = _MOST_COPIES * len(layout.positions)
                 rounds[-1].append(call)
                 room -= len(call.keys)
-            self._rounds[device] = [_Round(calls, layout, self.implementation, device) for calls in rounds]
+            self._rounds[device] = [_Round(calls, layout, self.implementation, device, self.ahead) for calls in rounds]
         return self._rounds[device]
 
     def attend(
