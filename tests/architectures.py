@@ -177,7 +177,7 @@ def _write(found, root):
     version = f"transformers {transformers.__version__}"
     passed = [[name for name, both in found.items() if both[column] is None] for column in (0, 1)]
     (root / "trl/prefix/architectures.py").write_text(
-        f'"""Written by `make sweep`, with {version}. A config cannot promise these, so any other type falls back."""\n\n'
+        f'"""Written by `make sweep`, with {version}. Any other architecture falls back."""\n\n'
         + _set_of("SHARED_PREFIXES", "A tree gives the gradient of each sequence run alone.", passed[0])
         + _set_of("GROUPED_ROLLOUTS", "The decoding loop gives the logits of each sequence run alone.", passed[1])
     )
@@ -193,7 +193,7 @@ def _quietly(model_type):
     torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     found = faults(model_type)
-    print(model_type, found, flush=True)
+    sys.stderr.write(f"{model_type} {found}\n")
     return found
 
 

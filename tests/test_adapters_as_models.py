@@ -11,17 +11,12 @@ from transformers import AutoModelForCausalLM
 
 from .reward_training import reward_trainer
 from .scripted_training import make_trainer
-from .tiny_models import save_tiny_model, tiny_tokenizer
+from .tiny_models import tiny_tokenizer
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 TOKENS = torch.tensor([[5, 9, 33, 12, 7]])
 TEMPLATE = "{{ messages[0].content }} 7"
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +38,6 @@ def logits(model):
     return model.eval()(input_ids=TOKENS.to(model.device)).logits.detach().cpu()
 
 
-@both_trainers
 @pytest.mark.parametrize("peft_config", [None, LoraConfig(r=16)], ids=["alone", "with the options of a new one"])
 def test_training_continues_the_adapter_with_its_start_as_the_reference(kind, peft_config, llama, adapter, tmp_path):
     trainer = make_trainer(kind, adapter, beta=0.1, learning_rate=0.5, trainer_kwargs={"peft_config": peft_config})

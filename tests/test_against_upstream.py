@@ -15,9 +15,9 @@ from scripts.series.checkout import Checkout
 from trl.cli import main as trl_command
 
 from .processes import run_elsewhere
+from .resumed_run import run
 from .reward_training import pair_rows, tiny_reward_model
 from .scripted_training import summary_of_training, switched_off, train
-from .test_exact_resume import run
 from .tiny_models import DEVICE, relative_error, save_tiny_model, tiny_model, tiny_tokenizer
 
 

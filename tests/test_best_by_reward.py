@@ -10,7 +10,7 @@ from .scripted_training import make_trainer, prompts
 from .tiny_models import save_tiny_model, short_run
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 both_configs = pytest.mark.parametrize("config_class", [trl.GRPOConfig, trl.RLOOConfig])
 EVERY_STEP = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
 
@@ -24,7 +24,6 @@ def trainer_whose_best_step_is(best, kind, folder, **settings):
     return make_trainer(kind, save_tiny_model(folder / "model"), trainer_kwargs=extras, **settings)
 
 
-@both_trainers
 @pytest.mark.parametrize("best", [2, 3])
 def test_the_run_keeps_and_ends_with_the_weights_that_earned_most(kind, best, tmp_path):
     trainer = trainer_whose_best_step_is(best, kind, tmp_path, load_best_model_at_end=True, save_total_limit=1)
@@ -34,7 +33,6 @@ def test_the_run_keeps_and_ends_with_the_weights_that_earned_most(kind, best, tm
     assert torch.equal(trainer.model.lm_head.weight.cpu(), saved["lm_head.weight"])
 
 
-@both_trainers
 @pytest.mark.parametrize("best", [1, 2, 4])
 def test_a_run_that_chose_by_the_loss_is_ranked_again_when_it_resumes(kind, best, tmp_path):
     settings = {"load_best_model_at_end": True}
@@ -44,7 +42,6 @@ def test_a_run_that_chose_by_the_loss_is_ranked_again_when_it_resumes(kind, best
     assert trainer.state.best_model_checkpoint == str(tmp_path / f"run/checkpoint-{best}")
 
 
-@both_trainers
 def test_a_scheduler_that_follows_the_reward_waits_for_it_to_rise(kind, tmp_path):
     plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0, "factor": 0.5}}
     trainer = trainer_whose_best_step_is(2, kind, tmp_path, **plateau, save_strategy="no")

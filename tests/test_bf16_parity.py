@@ -5,8 +5,8 @@ import torch
 from transformers.utils import is_flash_attn_2_available
 
 from .reward_training import pair_rows, reward_trainer, tiny_reward_model
+from .rollout_checks import assert_same_probabilities
 from .scripted_training import Record, train
-from .test_grouped_generation import assert_same_probabilities
 from .tiny_models import DEVICE, relative_error, save_tiny_model, tiny_model
 
 

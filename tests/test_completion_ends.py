@@ -17,7 +17,7 @@ from .tiny_models import DEVICE, EOS, PAD, as_text, relative_error, save_tiny_mo
 from .vllm_stand_in import vllm_stand_in
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 IN_PROCESS = {
     "default": {},
     "plain": switched_off("grouped_generation", "share_prompts"),
@@ -57,7 +57,6 @@ def assert_gradient_is_of(rows, gradient, kind, model):
     assert relative_error(gradient, expected) < 1e-3
 
 
-@both_trainers
 @pytest.mark.parametrize("name", ["stop_strings", "stop"])
 @pytest.mark.parametrize("backend_name", BACKENDS)
 def test_a_completion_ends_at_its_first_stop_string_and_counts_as_terminated(kind, name, backend_name, tmp_path):
@@ -74,7 +73,6 @@ def test_a_completion_ends_at_its_first_stop_string_and_counts_as_terminated(kin
     assert_gradient_is_of(rows, gradient, kind, model)
 
 
-@both_trainers
 def test_generation_stops_early_and_masking_spares_what_stopped(kind, tmp_path):
     settings = {"generation_kwargs": {"stop_strings": " "}, "mask_truncated_completions": True, "beta": 0.0}
     with patch.object(completion_ends, "_ACCELERATOR_TOKENS_BETWEEN_CHECKS", 1):
@@ -84,7 +82,6 @@ def test_generation_stops_early_and_masking_spares_what_stopped(kind, tmp_path):
     assert record.gradients[0].any()
 
 
-@both_trainers
 @pytest.mark.parametrize("backend_name", ["default", "server"])
 def test_evaluation_follows_trainings_stop_strings_unless_it_has_its_own(kind, backend_name, tmp_path):
     model = save_tiny_model(tmp_path)
@@ -111,7 +108,6 @@ def test_a_stop_string_that_is_empty_or_no_text_is_refused(config_class, given):
 UNEVEN = Dataset.from_dict({"prompt": [as_text(range(3, 3 + length)) for length in (24, 31, 20, 4)]})
 
 
-@both_trainers
 @pytest.mark.parametrize(
     ("model_type", "backend_name"),
     [("gpt2", "default"), ("gpt2", "plain"), *(("llama", name) for name in BACKENDS)],
@@ -126,7 +122,6 @@ def test_each_completion_ends_at_the_context_and_counts_as_clipped(kind, model_t
     assert_gradient_is_of(rows, gradient, kind, model)
 
 
-@both_trainers
 def test_a_model_whose_mask_is_as_wide_as_its_context_ends_with_the_longest_prompt(kind, tmp_path):
     layers = {"attention_types": [[["global"], 2]], "num_layers": 2}
     model = save_tiny_model(tmp_path, "gpt_neo", max_position_embeddings=36, **layers)

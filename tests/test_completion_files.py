@@ -5,22 +5,16 @@ import tracemalloc
 from unittest.mock import MagicMock, patch
 
 import pyarrow.parquet as pq
-import pytest
 from datasets import Dataset
 from huggingface_hub.utils import filter_repo_objects
 
 from .processes import run_elsewhere
 from .scripted_training import make_trainer
-from .tiny_models import EOS, save_tiny_model
+from .tiny_models import EOS
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 SECRET = "hf_" + "a" * 34
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def numbered(numbers, **columns):
@@ -51,7 +45,6 @@ def four_of_each(values):
     return [value for value in values for _ in range(4)]
 
 
-@both_trainers
 def test_both_files_of_a_step_have_all_their_rows(kind, llama, tmp_path):
     held_out = numbered(range(30, 54), completion=["gold"] * 24)
     logging_trainer(kind, llama, tmp_path, held_out, num_iterations=2, per_device_eval_batch_size=32).train()
@@ -73,7 +66,6 @@ def test_both_files_of_a_step_have_all_their_rows(kind, llama, tmp_path):
     assert len(list(tmp_path.glob("*completions/*"))) == 4
 
 
-@both_trainers
 def test_no_evaluation_replaces_another(kind, llama, tmp_path):
     trainer = logging_trainer(kind, llama, tmp_path, {"easy": numbered([1]), "org/hard": numbered([2])})
     trainer.evaluate()
@@ -83,7 +75,6 @@ def test_no_evaluation_replaces_another(kind, llama, tmp_path):
     assert numbers == {"eval_easy_00000": 1, "eval_org_hard_00000": 2, "eval_00000": 3, "eval_00000-2": 4}
 
 
-@both_trainers
 def test_secrets_are_redacted_and_held_out_rows_not_pushed(kind, llama, tmp_path):
     def leak(number, log_extra, **kwargs):
         log_extra("error", [ValueError(SECRET)] * len(number))

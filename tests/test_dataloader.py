@@ -12,17 +12,11 @@ from transformers import Trainer
 from .processes import run_elsewhere
 from .reward_training import pair_rows, reward_trainer, tiny_reward_model
 from .scripted_training import make_trainer
-from .tiny_models import save_tiny_model
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 streams = pytest.mark.parametrize("shards", [0, 1], ids=["dataset", "stream"])
 WORKERS = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True, "dataloader_prefetch_factor": 3}
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def numbered(count, shards=0):
@@ -38,7 +32,6 @@ def indices(loader):
     return [[row["index"] for row in batch] for batch in loader]
 
 
-@both_trainers
 @streams
 def test_a_batch_is_a_whole_generation_and_comes_once_for_each_step_that_uses_it(kind, llama, shards):
     config = {"per_device_train_batch_size": 2, "steps_per_generation": 3, "num_iterations": 2, "num_generations": 3}
@@ -46,14 +39,12 @@ def test_a_batch_is_a_whole_generation_and_comes_once_for_each_step_that_uses_it
     assert indices(loader) == [[0, 0, 0, 1, 1, 1]] * 6 + [[2, 2, 2, 3, 3, 3]] * 6
 
 
-@both_trainers
 def test_worker_settings_reach_the_loader_and_change_no_batch(kind, llama):
     loader = loader_of(kind, llama, numbered(8), **WORKERS)
     assert (loader.num_workers, loader.persistent_workers, loader.prefetch_factor) == (2, True, 3)
     assert indices(loader) == indices(loader_of(kind, llama, numbered(8)))
 
 
-@both_trainers
 @pytest.mark.parametrize("pinned", [False, True])
 def test_pinning_reaches_the_loader(kind, llama, pinned):
     trainer = make_trainer(kind, llama)
@@ -65,7 +56,6 @@ def with_a_random_number(batch):
     return batch | {"index": [random.random() for _ in batch["index"]]}
 
 
-@both_trainers
 def test_workers_are_seeded_apart_and_repeatably(kind, llama):
     dataset = numbered(4).with_transform(with_a_random_number)
     loaders = []
@@ -77,7 +67,6 @@ def test_workers_are_seeded_apart_and_repeatably(kind, llama):
     assert not set(loaders[0][0]) & set(loaders[0][1])
 
 
-@both_trainers
 @streams
 def test_data_seed_decides_the_order_in_place_of_seed(kind, llama, shards):
     def order(**seeds):
@@ -86,7 +75,6 @@ def test_data_seed_decides_the_order_in_place_of_seed(kind, llama, shards):
     assert order(data_seed=1, seed=7) == order(data_seed=1, seed=8) == order(seed=1) != order(data_seed=2, seed=7)
 
 
-@both_trainers
 @streams
 def test_each_epoch_has_every_prompt_once_in_a_new_order(kind, llama, shards):
     loader, epochs = loader_of(kind, llama, numbered(20, shards)), []
@@ -97,14 +85,12 @@ def test_each_epoch_has_every_prompt_once_in_a_new_order(kind, llama, shards):
     assert epochs[0] != epochs[1]
 
 
-@both_trainers
 @streams
 @pytest.mark.parametrize(("remove", "columns"), [(False, {"prompt", "index"}), (True, {"prompt"})])
 def test_other_columns_are_removed_only_on_request(kind, llama, shards, remove, columns):
     assert next(iter(loader_of(kind, llama, numbered(4, shards), remove_unused_columns=remove)))[0].keys() == columns
 
 
-@both_trainers
 @streams
 def test_a_setting_that_trainer_adds_to_its_loader_arrives(kind, llama, shards):
     build = Trainer._get_dataloader
@@ -120,7 +106,6 @@ def test_a_setting_that_trainer_adds_to_its_loader_arrives(kind, llama, shards):
         assert trainer.get_eval_dataloader(numbered(4, shards)).new_setting
 
 
-@both_trainers
 def test_a_stream_keeps_its_groups_whatever_the_worker_settings(kind, llama):
     trainer = make_trainer(
         kind, llama, trainer_kwargs={"train_dataset": numbered(4, 4)}, shuffle_dataset=False, **WORKERS
@@ -130,7 +115,6 @@ def test_a_stream_keeps_its_groups_whatever_the_worker_settings(kind, llama):
     assert sorted(sum(indices(trainer.get_eval_dataloader(numbered(4, 4))), [])) == sum(expected, [])
 
 
-@both_trainers
 def test_batches_come_in_order_even_if_that_is_waived(kind, llama):
     assert loader_of(kind, llama, numbered(4), dataloader_num_workers=2, dataloader_in_order=False).in_order
 
@@ -152,7 +136,6 @@ def test_on_two_processes_a_stream_of_any_shards_gives_a_datasets_groups(llama, 
     assert second == [([[1, 1, 2, 2, 2, 2]] * 3 + [[4, 4, 5, 5, 5, 5]] * 3, evaluation)] * 6
 
 
-@both_trainers
 @streams
 def test_a_dataset_too_small_for_a_batch_is_refused_with_both_numbers(kind, llama, shards):
     trainer = make_trainer(kind, llama, trainer_kwargs={"train_dataset": numbered(1, shards)})
@@ -160,7 +143,6 @@ def test_a_dataset_too_small_for_a_batch_is_refused_with_both_numbers(kind, llam
         trainer.train()
 
 
-@both_trainers
 @streams
 @pytest.mark.parametrize(("count", "is_reported"), [(11, True), (12, False)])
 def test_prompts_that_fill_no_batch_are_reported(kind, llama, shards, count, is_reported, caplog):
@@ -172,7 +154,6 @@ def test_prompts_that_fill_no_batch_are_reported(kind, llama, shards, count, is_
     assert ("leaves out 3 of the train dataset's 11 prompts" in caplog.text) == is_reported
 
 
-@both_trainers
 def test_persistent_workers_never_serve_another_dataset(kind, llama):
     trainer = make_trainer(kind, llama, trainer_kwargs={"eval_dataset": numbered(1)}, **WORKERS)
     own = trainer.get_eval_dataloader()

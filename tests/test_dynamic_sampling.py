@@ -11,18 +11,13 @@ import trl
 
 from .processes import run_elsewhere
 from .scripted_training import Record, make_trainer
-from .tiny_models import EOS, relative_error, save_tiny_model
+from .tiny_models import EOS, relative_error
 from .vllm_stand_in import vllm_stand_in
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 streams = pytest.mark.parametrize("stream", [False, True], ids=["dataset", "stream"])
 FIRST = 10
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def has_signal(prompt):
@@ -82,7 +77,6 @@ def run(kind, model, prompts=range(FIRST, FIRST + 24), stream=False, scripted=Tr
     }
 
 
-@both_trainers
 @streams
 def test_a_batch_is_the_first_groups_with_signal_and_the_log_covers_them_all(kind, llama, stream):
     result = run(kind, llama, stream=stream, max_steps=1)
@@ -117,7 +111,6 @@ def test_the_gradient_is_that_of_a_plain_step_on_the_kept_prompts(kind, llama, c
     assert relative_error(sampled["gradients"], plain["gradients"]) < 1e-5
 
 
-@both_trainers
 @pytest.mark.parametrize(
     ("first_batch", "refill"), [([12, 15, 18, 21, 24, 27, 10, 11], 3), ([12, 15, 18, 21, 24, 27, 30, 10], 2)]
 )
@@ -126,12 +119,10 @@ def test_a_refill_is_the_missing_groups_over_the_share_that_survives(kind, llama
     assert len(rounds[1]) == 4 * refill  # 2 / (6/8) and 1 / (7/8), rounded up
 
 
-@both_trainers
 def test_a_full_batch_draws_nothing_more(kind, llama):
     assert len(run(kind, llama, [12, 15, 18, 21], max_steps=1)["rounds"]) == 1
 
 
-@both_trainers
 def test_after_the_last_round_it_goes_on_with_what_there_is_and_says_so(kind, llama, caplog):
     with caplog.at_level(logging.WARNING):
         result = run(kind, llama, [10, 11, 13, 12], max_steps=1, dynamic_sampling_max_rounds=3)
@@ -141,14 +132,12 @@ def test_after_the_last_round_it_goes_on_with_what_there_is_and_says_so(kind, ll
     assert "after 3 rounds, only 3 of the batch's 4 groups" in caplog.text
 
 
-@both_trainers
 def test_evaluation_keeps_every_group(kind, llama):
     result = run(kind, llama, max_steps=1, eval_strategy="steps", per_device_eval_batch_size=16)
     assert result["trained"][-1] == result["rounds"][-1] and sorted(result["trained"][-1][::4]) == [10, 11, 12, 13]
     assert not any("dynamic" in key for key in result["logs"][-1])
 
 
-@both_trainers
 @streams
 def test_a_run_resumes_exactly(kind, llama, tmp_path, stream):
     config = {"stream": stream, "scripted": False, "max_steps": 6, "num_iterations": 2, "max_completion_length": 4}
@@ -160,7 +149,6 @@ def test_a_run_resumes_exactly(kind, llama, tmp_path, stream):
         torch.testing.assert_close(resumed["weights"], whole["weights"], atol=0, rtol=0)
 
 
-@both_trainers
 @pytest.mark.parametrize("mode", ["server", "colocate"])
 def test_vllm_generates_the_refills_and_its_log_probabilities_follow_their_rows(kind, llama, mode):
     with vllm_stand_in(llama, mode) as (engine, settings):

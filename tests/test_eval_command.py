@@ -20,10 +20,11 @@ from . import agent
 from .commands import SMALL, run_script
 from .reward_training import tiny_reward_model
 from .scripted_training import make_trainer, varied_reward
-from .tiny_models import save_tiny_model, tiny_tokenizer
+from .tiny_models import tiny_tokenizer
 from .vllm_stand_in import vllm_stand_in
 
 
+pytest_plugins = ["tests.fixtures"]
 ROWS = [{"prompt": f"{10 + row} {20 + row}", "level": row % 3} for row in range(7)]
 SAMPLING = {"num_generations": 4, "max_completion_length": 6, "pass_at_k": [2], "pass_threshold": 5}
 REWARDS = ["tests.scripted_training.varied_reward", "tests.test_eval_command.by_level"]
@@ -47,11 +48,6 @@ def files_in(folder):
 
 def of_rewards(metrics):
     return {key: value for key, value in metrics.items() if "reward" in key and not key.endswith("_solved")}
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="module")

@@ -16,10 +16,10 @@ import trl
 
 from .processes import run_elsewhere
 from .scripted_training import make_trainer, varied_reward
-from .tiny_models import EOS, save_tiny_model
+from .tiny_models import EOS
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 both_configs = pytest.mark.parametrize("config_class", [trl.GRPOConfig, trl.RLOOConfig])
 
 # A row for each prompt, a score for each of its completions.
@@ -32,11 +32,6 @@ SCORES = [
     [0.0, 1.0, 1.0, 0.0],
     [0.0, 0.0, 0.0, 0.9],
 ]
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def scripted_evaluation(kind, model, table=SCORES, stream=False, extras=None, **config):
@@ -75,14 +70,12 @@ def pass_rates(metrics):
     return {key: value for key, value in metrics.items() if "/pass" in key and not key.endswith("_stderr")}
 
 
-@both_trainers
 @pytest.mark.parametrize(("batch", "stream"), [(4, False), (12, False), (12, True)])
 def test_pass_rates_are_the_share_of_subsets_in_which_any_or_all_pass(kind, llama, batch, stream):
     metrics = scripted_evaluation(kind, llama, stream=stream, per_device_eval_batch_size=batch, **PASS_SETTINGS)
     assert pass_rates(metrics) == pytest.approx(EXPECTED_PASS_RATES)
 
 
-@both_trainers
 def test_the_standard_error_is_over_prompts_and_of_the_weighted_reward(kind, llama):
     table = [row for row in SCORES if None not in row]
     means = [0.5 * statistics.mean(row) for row in table]
@@ -92,7 +85,6 @@ def test_the_standard_error_is_over_prompts_and_of_the_weighted_reward(kind, lla
     assert not pass_rates(metrics)
 
 
-@both_trainers
 def test_each_rewards_mean_and_each_pass_rate_has_a_standard_error_over_prompts(kind, llama):
     def of_the_mean(values):
         return statistics.stdev(values) / len(values) ** 0.5
@@ -146,7 +138,6 @@ def assert_called_once_with_every_row(metrics, calls):
     assert (metrics["eval_rows"], metrics["eval_step"], type(metrics["eval_rows"])) == (28, 0, int)
 
 
-@both_trainers
 def test_compute_metrics_gets_every_completion_in_the_datasets_order(kind, llama):
     assert_called_once_with_every_row(*evaluate_with_compute_metrics(kind, llama, per_device_eval_batch_size=12))
 
@@ -167,7 +158,6 @@ def test_two_processes_report_what_one_does(llama, tmp_path):
             assert metrics["eval_reward_stderr"] == pytest.approx(alone["eval_reward_stderr"])
 
 
-@both_trainers
 @pytest.mark.parametrize(
     ("compute_metrics", "message"),
     [
@@ -188,7 +178,6 @@ def test_a_column_is_not_hidden_by_an_argument_of_compute_metrics(llama):
         scripted_evaluation("grpo", llama, extras=extras)
 
 
-@both_trainers
 def test_evaluate_returns_all_that_it_logs(kind, llama):
     logged = {}
 
@@ -201,7 +190,6 @@ def test_evaluate_returns_all_that_it_logs(kind, llama):
     assert {"eval_loss", "eval_reward_stderr", "eval_rewards/listed/pass@1", "eval_mine"} <= logged.keys()
 
 
-@both_trainers
 @pytest.mark.parametrize("metric", ["reward", "eval_rewards/peaking/pass@2", "rewards/peaking/pass^2", "mine"])
 def test_training_stops_early_and_ends_with_the_checkpoint_that_scored_highest(kind, llama, tmp_path, metric):
     def peaking(completion_ids, trainer_state, held_out=None, **kwargs):
@@ -264,7 +252,6 @@ def test_no_top_k_is_refused_where_vllm_needs_one(tmp_path):
         trl.GRPOConfig(tmp_path, use_cpu=True, use_vllm=True, top_k=20, top_k_eval=0)
 
 
-@both_trainers
 def test_an_unplanned_evaluation_refuses_a_batch_that_splits_groups(kind, llama):
     with pytest.raises(ValueError, match=re.escape("one of [1, 2, 3, 6]")):
         scripted_evaluation(kind, llama, per_device_eval_batch_size=6)
@@ -280,7 +267,6 @@ def test_the_options_are_read_from_the_command_line_and_from_yaml(config_class, 
         assert (args.pass_at_k, args.temperature_eval, args.generation_kwargs_eval) == (ks, 0, {"min_p": 0.2})
 
 
-@both_trainers
 def test_mlflow_gets_both_pass_rates_and_other_callbacks_get_the_keys_as_they_are(kind, llama):
     class RecordingMLflow(MLflowCallback):
         """transformers' own `on_log`, which replaces the signs that MLflow refuses."""

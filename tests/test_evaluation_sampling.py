@@ -13,21 +13,16 @@ from transformers import AutoModelForCausalLM
 
 from .processes import run_elsewhere
 from .scripted_training import MAX_COMPLETION_LENGTH, make_trainer, prompts
-from .tiny_models import DEVICE, EOS, save_tiny_model, tiny_tokenizer
+from .tiny_models import DEVICE, EOS, tiny_tokenizer
 from .vllm_stand_in import vllm_stand_in
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 vllm_modes = pytest.mark.parametrize("backend", ["server", "colocate"])
 every_backend = pytest.mark.parametrize("backend", ["transformers", "continuous batching", "server", "colocate"])
 EVAL_PROMPTS = prompts().select(range(5))
 EVAL_PROMPT_IDS = tiny_tokenizer()(list(EVAL_PROMPTS["prompt"]))["input_ids"]
 TOLERANCE = 0 if DEVICE == "cpu" else 1e-5  # GPU kernels do not sum in a fixed order
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 class Witness:
@@ -74,7 +69,6 @@ def greedy_completion(model, ids, length=MAX_COMPLETION_LENGTH):
     return tuple(completion)
 
 
-@both_trainers
 @pytest.mark.parametrize("backend", ["transformers", "server", "colocate"])
 @pytest.mark.parametrize(("setting", "generations"), [(None, 4), (1, 1), (2, 2), (8, 8)])
 def test_each_prompt_gets_its_number_of_completions_and_training_keeps_its_own(
@@ -98,7 +92,6 @@ def test_each_prompt_gets_its_number_of_completions_and_training_keeps_its_own(
             assert [params["n"] for _, params in engine.requests] == ([4] * 2 if backend == "server" else [1] * 8)
 
 
-@both_trainers
 @pytest.mark.parametrize("passed_to", ["constructor", "evaluate"])
 def test_each_dataset_of_a_dict_gives_the_results_that_it_gives_alone(kind, llama, passed_to):
     sets = DatasetDict(first=prompts().select(range(3)), second=prompts().select(range(3, 8)))
@@ -112,7 +105,6 @@ def test_each_dataset_of_a_dict_gives_the_results_that_it_gives_alone(kind, llam
             assert alone.items() <= together.items()
 
 
-@both_trainers
 @every_backend
 @pytest.mark.parametrize(
     "settings",
@@ -136,7 +128,6 @@ def test_greedy_evaluation_takes_the_likeliest_tokens_up_to_its_own_length(kind,
         assert max(map(len, completions)) == MAX_COMPLETION_LENGTH
 
 
-@both_trainers
 @pytest.mark.parametrize("backend", ["transformers", "continuous batching"])
 @pytest.mark.parametrize("settings", [{"top_p_eval": 1e-6}, {"temperature_eval": 1e-5}, {"top_k": 1}], ids=str)
 def test_a_narrow_distribution_in_evaluation_or_inherited_from_training_is_followed(kind, llama, backend, settings):
@@ -146,7 +137,6 @@ def test_a_narrow_distribution_in_evaluation_or_inherited_from_training_is_follo
         assert [ids for _, ids in witness.take()] == [greedy_completion(model, ids) for ids in EVAL_PROMPT_IDS]
 
 
-@both_trainers
 @vllm_modes
 def test_vllm_gets_evaluations_settings_on_top_of_trainings(kind, llama, backend):
     training = {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "max_tokens": 3, "presence_penalty": 0.5, "min_p": 0.0}
@@ -194,7 +184,6 @@ def test_a_rollout_func_reads_evaluations_settings_from_the_trainer(llama):
     assert seen == [(1.0, MAX_COMPLETION_LENGTH, MAX_COMPLETION_LENGTH), (0.5, 3, 3)] * 2
 
 
-@both_trainers
 @every_backend
 def test_two_evaluations_give_the_same_numbers_from_independent_draws(kind, llama, backend):
     twice_the_same_prompt = EVAL_PROMPTS.select([0, 0, 0, 0])
@@ -204,7 +193,6 @@ def test_two_evaluations_give_the_same_numbers_from_independent_draws(kind, llam
         assert len(set(completions)) == len(completions) > 12
 
 
-@both_trainers
 @pytest.mark.parametrize("stream", [False, True], ids=["persistent workers", "stream"])
 def test_evaluation_repeats_with_any_loader_and_changes_with_the_seed(kind, llama, stream):
     config = {"eval_dataset": EVAL_PROMPTS.to_iterable_dataset()}
@@ -230,7 +218,6 @@ def weights_after_training(backend, kind, model, **config):
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 1, "eval_on_start": True}
 
 
-@both_trainers
 @every_backend
 @pytest.mark.parametrize("num_iterations", [1, 2])
 def test_training_gives_the_same_weights_with_evaluation_on_or_off(kind, llama, backend, num_iterations):
@@ -257,7 +244,6 @@ def test_on_two_processes_evaluation_is_repeatable_and_harmless_and_each_draws_i
         assert not set(first[2]) & set(second[2])
 
 
-@both_trainers
 @vllm_modes
 def test_vllm_evaluates_the_best_checkpoint_once_it_is_loaded(kind, llama, backend, tmp_path):
     config = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "output_dir": str(tmp_path)}
@@ -270,7 +256,6 @@ def test_vllm_evaluates_the_best_checkpoint_once_it_is_loaded(kind, llama, backe
     torch.testing.assert_close(engine.model.state_dict(), best.state_dict(), atol=0, rtol=0)
 
 
-@both_trainers
 def test_evaluation_scores_a_batch_once_with_the_policy_and_once_with_the_reference(kind, llama):
     extras = {"eval_dataset": EVAL_PROMPTS.select([0, 1])}
     trainer = make_trainer(kind, llama, trainer_kwargs=extras, num_iterations=2, beta=0.1)

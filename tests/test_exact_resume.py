@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from peft import LoraConfig
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -19,50 +18,13 @@ import trl
 from .by_hand import Rollouts, policy_gradient
 from .killed_run import At, assert_same_weights, checkpoints_in, contents, crash, trained
 from .processes import run_elsewhere
-from .reward_training import pair_rows, reward_trainer
+from .resumed_run import assert_resumes_exactly, run
+from .reward_training import pair_rows
 from .scripted_training import Record, make_trainer, prompts
-from .tiny_models import relative_error, save_tiny_model, tiny_model
+from .tiny_models import relative_error, tiny_model
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
-STEPS = 7
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
-
-
-def run(kind, model, folder, resume=None, stream=False, lora=False, trainer_class=None, dataset=None, **config):
-    """The final weights, and the prompts that were completed at each step."""
-    seen = {}
-
-    def reward(prompts, completion_ids, trainer_state, **kwargs):
-        seen.setdefault(trainer_state.global_step, []).extend(prompts)
-        return [sum(ids) % 11 + random.random() for ids in completion_ids]
-
-    defaults = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 1, "max_steps": STEPS}
-    config = defaults | {"optim": "adamw_torch", "learning_rate": 1e-3, "use_cpu": True} | config
-    dataset = dataset or (Dataset.from_list(pair_rows()) if kind == "reward" else prompts().take(4))
-    dataset = dataset.to_iterable_dataset() if stream else dataset
-    if kind == "reward":
-        trainer = reward_trainer(model, dataset, **config)
-    else:
-        extras = {"reward_funcs": reward, "train_dataset": dataset}
-        extras["peft_config"] = LoraConfig(lora_dropout=0.1) if lora else None
-        config |= {"script": None, "max_completion_length": 4, "trainer_class": trainer_class}
-        trainer = make_trainer(kind, model, trainer_kwargs=extras, **config)
-    trainer.train(resume_from_checkpoint=resume and str(resume))
-    return trainer.model.state_dict(), seen
-
-
-def assert_resumes_exactly(kind, model, folder, steps=range(1, STEPS), **config):
-    weights, seen = run(kind, model, folder / "whole", **config)
-    for step in steps:
-        checkpoint = folder / f"whole/checkpoint-{step}"
-        resumed, seen_again = run(kind, model, folder / "resumed", checkpoint, save_strategy="no", **config)
-        assert seen_again == {at: batch for at, batch in seen.items() if at >= step}, step
-        torch.testing.assert_close(resumed, weights, atol=0, rtol=0, msg=f"other weights from step {step}")
+pytest_plugins = ["tests.fixtures"]
 
 
 SMALL_STEPS = {"per_device_train_batch_size": 2, "steps_per_generation": 4}
@@ -80,7 +42,6 @@ RUNS = {
 }
 
 
-@both_trainers
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumes_exactly_from_every_step(kind, llama, tmp_path, name):
     assert_resumes_exactly(kind, llama, tmp_path, **RUNS[name])
@@ -103,7 +64,6 @@ def test_two_processes_resume_exactly(llama, tmp_path):
     assert run_elsewhere(assert_resumes_exactly, jobs, tmp_path, processes=2) == [[None, None]] * 2
 
 
-@both_trainers
 @pytest.mark.parametrize("cause", ["it holds none", "`per_device_train_batch_size` was 8 then"])
 def test_without_completions_that_fit_a_run_generates_them_again_and_says_so(kind, llama, tmp_path, cause, caplog):
     config = {"num_iterations": 2, "max_steps": 2}

@@ -1,14 +1,13 @@
 """The grouped loop samples what `model.generate` would, with less work, and leaves the model alone."""
 
 import logging
-import random
 from unittest.mock import patch
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import GenerationConfig, LogitsProcessorList, TopPLogitsWarper
+from transformers import TopPLogitsWarper
 
 from trl import GRPOTrainer
 from trl.generation import grouped_cache, linears, loop
@@ -16,74 +15,22 @@ from trl.generation.sampler import draw, without_full_sorts
 
 from .metric_scenarios import lookup, tool_tokenizer
 from .processes import run_elsewhere
+from .rollout_checks import (
+    DISTINCT,
+    ENDS,
+    GROUPED,
+    OWN_CACHE,
+    PROMPTS,
+    assert_same_probabilities,
+    completions,
+    generate,
+)
 from .scripted_training import make_trainer, prompts, summary_of_training
-from .tiny_models import DEVICE, EOS, PAD, random_words, save_tiny_model, tiny_model, tiny_tokenizer
+from .tiny_models import DEVICE, save_tiny_model, tiny_model
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
-GROUPED = {"custom_generate": loop.Loop(is_grouped=DEVICE == "cpu")}
-OWN_CACHE = {"custom_generate": loop.Loop()}
+pytest_plugins = ["tests.fixtures"]
 both_caches = pytest.mark.parametrize("way", [GROUPED, OWN_CACHE], ids=["grouped", "own"])
-rng = random.Random(0)
-STEM = random_words(rng, 9)
-DISTINCT = [
-    STEM + random_words(rng, 14),
-    STEM + random_words(rng, 2),
-    STEM,
-    random_words(rng, 1),
-    random_words(rng, 30),
-]
-# Uneven groups, as where one spans two processes, and not all next to each other.
-PROMPTS = [DISTINCT[index] for index in (0, 0, 0, 1, 1, 1, 1, 2, 3, 3, 4, 4, 4, 0)]
-ENDS = [EOS, 7, 8, 9]
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
-
-
-def generate(model, rows=PROMPTS, kwargs=None, **settings):
-    inputs = tiny_tokenizer().pad({"input_ids": rows}, return_tensors="pt").to(DEVICE)
-    settings = {"max_new_tokens": 24, "pad_token_id": PAD, "eos_token_id": ENDS, "do_sample": False} | settings
-    return model.to(DEVICE).generate(**inputs, generation_config=GenerationConfig(**settings), **(kwargs or {}))
-
-
-def completions(sequences, rows=PROMPTS):
-    tails = sequences[:, max(map(len, rows)) :].tolist()
-    return [tail[: next((i + 1 for i, token in enumerate(tail) if token in ENDS), None)] for tail in tails]
-
-
-def assert_same_probabilities(model, rows=PROMPTS, tolerance=1e-4, way=GROUPED, **settings):
-    """Each distribution that the loop draws from is the one that `generate` has after the same tokens."""
-    drawn_from = []
-    score = loop.next_scores
-
-    def recording(processors, sequences, live, logits):
-        scores = score(processors, sequences, live, logits)
-        drawn_from.append(dict(zip(live.tolist(), scores.softmax(1), strict=True)))
-        return scores
-
-    settings = {"do_sample": True, "top_k": 0} | settings
-    torch.manual_seed(0)
-    with patch.object(loop, "next_scores", recording):
-        sequences = generate(model, rows, way, **settings)
-    lengths = [len(ids) for ids in completions(sequences, rows)]
-    assert len(set(lengths)) > 2
-
-    expected = []
-    apply_processors = LogitsProcessorList.__call__
-
-    def replaying(processors, so_far, logits):
-        expected.append(apply_processors(processors, so_far, logits).softmax(1))
-        return torch.full_like(logits, -torch.inf).scatter(1, sequences[:, so_far.size(1), None], 0)
-
-    with patch.object(LogitsProcessorList, "__call__", replaying):
-        replayed = generate(model, rows, **settings)
-    assert torch.equal(replayed, sequences[:, : replayed.size(1)])
-    places = [(step, row) for row, length in enumerate(lengths) for step in range(length)]
-    ours, theirs = (torch.stack([each[step][row] for step, row in places]) for each in (drawn_from, expected))
-    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
 @both_caches
@@ -94,10 +41,10 @@ def test_greedy_tokens_and_probabilities_are_generates(model_type, way):
     assert_same_probabilities(model, way=way)
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("attention", ["eager", None])
 @pytest.mark.parametrize("kind", ["window", "soft-capping", "latent", "hybrid"])
 def test_only_plain_attention_takes_the_grouped_cache(kind, attention):
-    """SDPA ignores a soft cap, in scoring too, so the model's own kernel must decide."""
+    """Kernels differ in whether they apply a soft cap, so the one that scores must decide."""
     model_type = {"window": "mistral", "soft-capping": "gemma2", "latent": "deepseek_v3", "hybrid": "lfm2"}[kind]
     settings = {"window": {"sliding_window": 6}, "soft-capping": {"layer_types": ["full_attention"] * 2}}
     model = tiny_model(model_type, attention, **settings.get(kind, {})).eval()
@@ -228,7 +175,6 @@ def test_the_rows_of_a_group_are_independent_draws():
     assert_counts_fit((first[::2] * 64 + first[1::2]).bincount(minlength=64**2), alone.outer(alone).flatten())
 
 
-@both_trainers
 def test_a_seed_gives_the_same_run_twice_and_other_samples_than_upstreams(kind, llama):
     def weights(**config):
         return summary_of_training(kind=kind, model=llama, script=None, **config)["weights"]["lm_head.weight"]
@@ -242,7 +188,6 @@ def greedy_rollouts(trainer):
     return trainer._generate(list(prompts()["prompt"]))[1]
 
 
-@both_trainers
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA"])
 def test_rollouts_use_the_current_weights(kind, llama, lora, caplog):
     extras = {"peft_config": LoraConfig(target_modules="all-linear") if lora else None}
@@ -312,7 +257,6 @@ def test_a_rollout_leaves_the_model_as_it_was(fails):
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
 
 
-@both_trainers
 @pytest.mark.parametrize(
     ("model_type", "config", "cause"),
     [

@@ -1,4 +1,4 @@
-"""Recurrent layers, shared keys and vision-language checkpoints share prefixes, in every trainer and at any batch size."""
+"""Recurrent layers, shared keys and vision-language checkpoints share prefixes at any batch size."""
 
 import functools
 import random

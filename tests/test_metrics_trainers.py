@@ -13,31 +13,20 @@ from trl.experimental.gmpo import GMPOTrainer
 from . import metric_scenarios as scenarios
 from .processes import run_elsewhere
 from .scripted_training import make_trainer, train
-from .tiny_models import EOS, save_tiny_model
+from .tiny_models import EOS
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 TRAINERS = {"grpo": GRPOTrainer, "rloo": RLOOTrainer}
 NOT_OVER_SAMPLES = {"loss", "grad_norm", "learning_rate", "epoch", "step", "step_time", "num_tokens"}
-NOT_OVER_SAMPLES |= {
-    "runtime",
-    "samples_per_second",
-    "steps_per_second",
-    "model_preparation_time",
-    "reward_stderr",
-    "pairs",
-}
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
+NOT_OVER_SAMPLES |= {"runtime", "samples_per_second", "steps_per_second", "model_preparation_time", "pairs"}
+NOT_OVER_SAMPLES |= {"sharing/computed_fraction"}
 
 
 def assert_logged(logged, expected, every_key=True):
     assert {key: logged.get(key) for key in expected} == pytest.approx(expected, rel=1e-5, abs=1e-5)
     if every_key:
-        assert logged.keys() - NOT_OVER_SAMPLES <= expected.keys()
+        assert {key for key in logged if not key.endswith("_stderr")} - NOT_OVER_SAMPLES <= expected.keys()
 
 
 def expected_in_training(kind, **settings):
@@ -46,7 +35,6 @@ def expected_in_training(kind, **settings):
     }
 
 
-@both_trainers
 @pytest.mark.parametrize(("batch", "accumulation"), [(32, 1), (4, 1), (2, 4), (1, 16)])
 def test_training_logs_each_statistic_over_its_whole_window(kind, llama, batch, accumulation):
     steps = 2 * 32 // (batch * accumulation)
@@ -56,7 +44,6 @@ def test_training_logs_each_statistic_over_its_whole_window(kind, llama, batch, 
     assert_logged(logged, expected_in_training(kind))
 
 
-@both_trainers
 @pytest.mark.parametrize("stream", [False, True], ids=["dataset", "stream"])
 @pytest.mark.parametrize("batch", [4, 8, 12, 64])
 def test_evaluation_does_not_depend_on_the_batch_size(kind, llama, batch, stream):
@@ -187,13 +174,11 @@ def number(number, **kwargs):
     return number
 
 
-@both_trainers
 def test_a_reward_is_averaged_over_the_samples_that_it_scored(kind, llama):
     extras = {"reward_funcs": [number, scenarios.always], "eval_dataset": numbered_prompts(0, 0, 9, None)}
     assert make_trainer(kind, llama, trainer_kwargs=extras).evaluate()["eval_rewards/number/mean"] == 3
 
 
-@both_trainers
 def test_a_number_for_a_whole_batch_counts_once_for_each_row(kind, llama):
     def reward(number, log_metric, **kwargs):
         log_metric("batch_mean", sum(number) / len(number))
@@ -206,7 +191,6 @@ def test_a_number_for_a_whole_batch_counts_once_for_each_row(kind, llama):
     assert [logged[f"eval_{key}"] for key in ("reward", "batch_mean", "highest", "batches")] == [20, 20, 100, 3]
 
 
-@both_trainers
 @pytest.mark.parametrize(
     ("calls", "message"),
     [
@@ -227,7 +211,6 @@ def test_a_wrong_call_to_log_metric_names_the_cause(kind, llama, calls, message)
         train(kind, llama, trainer_kwargs={"reward_funcs": reward})
 
 
-@both_trainers
 def test_statistics_without_samples_are_left_out_and_every_consumer_copes(kind, llama, tmp_path):
     def scored_at_step_two(prompts, trainer_state, **kwargs):
         return [-5.0 if trainer_state.global_step == 2 else None] * len(prompts)
@@ -255,14 +238,12 @@ def test_statistics_without_samples_are_left_out_and_every_consumer_copes(kind, 
     trainer.log_metrics("eval", trainer.evaluate())
 
 
-@both_trainers
 def test_a_misspelt_best_metric_is_still_an_error(kind, llama):
     extras = {"eval_dataset": numbered_prompts(1)}
     with pytest.raises(KeyError, match="eval_rewrad"):
         train(kind, llama, trainer_kwargs=extras, eval_strategy="steps", metric_for_best_model="rewrad")
 
 
-@both_trainers
 def test_each_window_holds_only_its_own_samples(kind, llama):
     lengths = iter([2] * 8 + [9] * 8 + [13] * 4 + [3] * 8 + [4] * 8 + [1] * 4 + [12] * 4 + [5] * 4)
     trainer, _ = train(
@@ -280,7 +261,6 @@ def test_each_window_holds_only_its_own_samples(kind, llama):
     assert [entry["completions/max_length"] for entry in history if "loss" in entry] == [9, 13, 4, 1, 5]
 
 
-@both_trainers
 def test_floats_that_a_subclass_appends_are_averaged(kind, llama):
     class Appending(TRAINERS[kind]):
         def compute_loss(self, *args, **kwargs):
@@ -293,7 +273,6 @@ def test_floats_that_a_subclass_appends_are_averaged(kind, llama):
     assert (logged["my_max"], logged["entropy"]) == (1.5, 7) and "reward" in logged
 
 
-@both_trainers
 def test_a_loss_pass_exchanges_nothing_and_keeps_nothing_that_grows(kind, llama):
     exchanges, kept = [], []
 

@@ -13,7 +13,7 @@ from .scripted_training import make_trainer, prompts, train
 from .tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 NOISE = {
     "modules": ("gpt2", {"resid_pdrop": 0.3, "attn_pdrop": 0.3}),
     "attention": ("llama", {"attention_dropout": 0.3}),
@@ -46,7 +46,6 @@ def test_training_mode_computes_what_evaluation_mode_did(source, checkpointing):
     assert all(module.training for module in model.modules())
 
 
-@both_trainers
 @pytest.mark.parametrize("source", ["modules", "attention", "read from the config"])
 def test_a_model_has_no_kl_to_itself_clips_nothing_and_saves_its_config_unchanged(kind, source, tmp_path):
     model_type, settings = NOISE[source]
@@ -57,7 +56,6 @@ def test_a_model_has_no_kl_to_itself_clips_nothing_and_saves_its_config_unchange
     assert settings.items() <= json.loads((tmp_path / "saved/config.json").read_text()).items()
 
 
-@both_trainers
 def test_an_adapters_dropout_is_off_unless_asked_for_and_is_saved(kind, tmp_path):
     def trained(dropout, **settings):
         adapter = LoraConfig(lora_dropout=dropout, init_lora_weights=False)
@@ -76,7 +74,6 @@ def test_reward_training_has_no_attention_dropout():
     assert losses[0] == pytest.approx(losses[1], abs=1e-6)
 
 
-@both_trainers
 def test_a_reward_model_in_training_mode_scores_without_noise(kind, tmp_path):
     judge = tiny_reward_model("gpt2", resid_pdrop=0.5).train()
     extras = {"reward_funcs": judge, "reward_processing_classes": tiny_tokenizer()}

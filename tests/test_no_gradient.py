@@ -7,7 +7,7 @@ from .scripted_training import make_trainer, prompts, varied_reward
 from .tiny_models import EOS, save_tiny_model
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,6 @@ def varied_in_steps(*steps):
     return reward
 
 
-@both_trainers
 def test_ten_steps_bring_one_warning_and_the_run_ends_by_saying_it_learned_nothing(kind, warnings_of):
     (first_step, first), (last_step, last) = warnings_of(kind, constant, steps=12)
     assert (first_step, last_step) == (10, "end")
@@ -68,7 +67,6 @@ def test_ten_steps_bring_one_warning_and_the_run_ends_by_saying_it_learned_nothi
     assert "learned nothing" in last and "learned nothing" not in first and "constant" not in last
 
 
-@both_trainers
 @pytest.mark.parametrize(
     ("rewards", "config", "cause"),
     [

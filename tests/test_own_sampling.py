@@ -11,7 +11,7 @@ from .tiny_models import EOS, save_tiny_model
 from .vllm_stand_in import vllm_stand_in
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 PUBLISHED = {"min_p": 0.9, "no_repeat_ngram_size": 1, "suppress_tokens": [*range(3, 40)], "num_beams": 2}
 
 
@@ -27,7 +27,6 @@ def rollouts_of(kind, model, **settings):
     return trainer, [completion for _, completion, _ in rollouts.rows]
 
 
-@both_trainers
 @pytest.mark.parametrize("loop", [{}, switched_off("grouped_generation")], ids=["default", "plain"])
 def test_they_change_no_sample_are_named_and_are_saved_again(kind, loop, tmp_path, caplog):
     _, expected = rollouts_of(kind, published(tmp_path / "plain"), **loop)
@@ -41,7 +40,6 @@ def test_they_change_no_sample_are_named_and_are_saved_again(kind, loop, tmp_pat
     assert PUBLISHED.items() <= json.loads((tmp_path / "saved/generation_config.json").read_text()).items()
 
 
-@both_trainers
 def test_the_runs_own_settings_and_the_models_end_tokens_hold(kind, tmp_path):
     ends = [*range(50, 64)]
     model = published(tmp_path, eos_token_id=ends, suppress_tokens=[*range(40, 50)])
@@ -50,7 +48,6 @@ def test_the_runs_own_settings_and_the_models_end_tokens_hold(kind, tmp_path):
     assert all(ids[-1] in ends for ids in completions)
 
 
-@both_trainers
 def test_a_vllm_server_is_left_no_penalty_to_fill_in(kind, tmp_path):
     model = published(tmp_path, presence_penalty=1.5)
     with vllm_stand_in(model, "server") as (engine, settings):

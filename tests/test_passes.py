@@ -20,14 +20,9 @@ from .scripted_training import Record, make_trainer, switched_off
 from .tiny_models import DEVICE, EOS, as_text, random_words, relative_error, save_tiny_model, short_run
 
 
+pytest_plugins = ["tests.fixtures"]
 train = partial(scripted_training.train, **switched_off("skip_zero_advantage"))
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
 FRACTION = "sharing/computed_fraction"
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def few_shot(shared, *lengths):
@@ -53,7 +48,6 @@ def logs_of(trainer):
     return [entry for entry in trainer.state.log_history if "loss" in entry]
 
 
-@both_trainers
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mistral"])
 @pytest.mark.parametrize("checkpointing", [None, False, True], ids=["whole", "checkpointed", "reentrant"])
 def test_carried_prefixes_give_the_update_of_each_sequence_run_alone(kind, model_type, checkpointing, tmp_path):
@@ -154,7 +148,6 @@ def test_the_old_policy_and_the_reference_run_a_prompt_once_at_batch_1(llama):
     assert tokens == [100 + 4, 1 + 7 * 4] * 2 + [100 + 4, 1 + 6 * 4, 100 + 4]
 
 
-@both_trainers
 @pytest.mark.parametrize("batch", [1, 2, 4, 8, 16])
 def test_scoring_and_update_take_at_most_35_percent_of_the_multiplications(kind, llama, batch):
     def multiplications(**switch):

@@ -15,17 +15,13 @@ from .scripted_training import Record
 from .tiny_models import DEVICE, EOS, as_text, relative_error, save_tiny_model, short_run
 
 
+pytest_plugins = ["tests.fixtures"]
 FRACTION = "sharing/computed_fraction"
 DPO_LOSSES = (
     "sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero apo_down discopop sft "
     "sigmoid_norm"
 ).split()
 PAIRS = [row | {"prompt": as_text(range(10, 40)) + " " + row["prompt"]} for row in pair_rows(16)]
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def run(kind, model, lora=False, **settings):

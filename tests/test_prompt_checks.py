@@ -3,14 +3,15 @@
 import pytest
 from datasets import Dataset
 
+from trl import GRPOConfig
 from trl.data.prompt_checks import PromptChecks
 from trl.models.context import context_length
 
 from .scripted_training import make_trainer
-from .tiny_models import EOS, as_text, save_tiny_model, tiny_model, tiny_tokenizer
+from .tiny_models import EOS, as_text, save_tiny_model, short_run, tiny_model, tiny_tokenizer
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 CONTEXT = 256
 
 
@@ -44,7 +45,6 @@ BAD_PROMPTS = [
 ]
 
 
-@both_trainers
 @pytest.mark.parametrize(("good", "bad", "fault"), BAD_PROMPTS, ids=lambda value: repr(value)[:30])
 def test_a_bad_prompt_late_in_a_dataset_is_named_before_the_first_step(kind, llama, good, bad, fault):
     trainer = trainer_on(
@@ -55,7 +55,6 @@ def test_a_bad_prompt_late_in_a_dataset_is_named_before_the_first_step(kind, lla
     assert trainer.state.global_step == 0
 
 
-@both_trainers
 @pytest.mark.parametrize(("good", "bad", "fault"), BAD_PROMPTS[::3], ids=lambda value: repr(value)[:30])
 def test_a_bad_prompt_in_a_stream_is_named_when_it_is_read(kind, llama, good, bad, fault):
     stream = Dataset.from_dict({"prompt": [good] * 5 + [bad]}).to_iterable_dataset()
@@ -63,13 +62,11 @@ def test_a_bad_prompt_in_a_stream_is_named_when_it_is_read(kind, llama, good, ba
         trainer_on(kind, llama, stream).train()
 
 
-@both_trainers
 def test_the_longest_prompt_that_fits_trains(kind, llama):
     trainer = trainer_on(kind, llama, Dataset.from_dict({"prompt": [chat(as_text([5] * 55))] * 2}))
     assert trainer.train().global_step == 1
 
 
-@both_trainers
 def test_evaluation_sets_are_checked_before_training(kind, llama):
     good, bad = (Dataset.from_dict({"prompt": ["3", last]}) for last in ("4", None))
     trainer = trainer_on(kind, llama, good, {"eval_dataset": {"easy": good, "hard": bad}}, eval_strategy="steps")
@@ -80,7 +77,6 @@ def test_evaluation_sets_are_checked_before_training(kind, llama):
         trainer.evaluate(bad)
 
 
-@both_trainers
 @pytest.mark.parametrize("column", ["Prompt", " prompt", "question"])
 def test_a_missing_column_is_named_with_those_found(kind, llama, column):
     with pytest.raises(
@@ -89,7 +85,6 @@ def test_a_missing_column_is_named_with_those_found(kind, llama, column):
         trainer_on(kind, llama, Dataset.from_dict({column: ["3", "4"], "answer": [1, 2]})).train()
 
 
-@both_trainers
 def test_a_prompt_from_a_transform_is_checked_before_it_is_completed(kind, llama):
     def spell_out(batch):
         return {"prompt": [as_text([5] * length) for length in batch["length"]]}
@@ -133,7 +128,9 @@ def tokenized_by_the_check(dataset, context, template_tokens=20):
         seen.extend(prompts)
         return [[5] * (template_tokens + len(prompt[0]["content"]) // 2) for prompt in prompts], None
 
-    PromptChecks(context, tokenize).checked(dataset, "train")
+    PromptChecks(short_run(GRPOConfig), tiny_model(max_position_embeddings=context), tokenize).checked(
+        dataset, "train"
+    )
     return len(seen)
 
 
@@ -153,7 +150,6 @@ def test_a_stored_dataset_is_checked_once_for_a_tokenizer_and_a_context(tmp_path
     assert tokenized_by_the_check(Dataset.load_from_disk(tmp_path), context=300, template_tokens=21) > 100
 
 
-@both_trainers
 def test_a_tool_call_needs_no_content(kind, llama):
     call = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "9", "arguments": {}}}]}
     prompt = [*chat("3"), call, {"role": "tool", "content": "4"}]

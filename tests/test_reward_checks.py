@@ -8,15 +8,9 @@ import pytest
 import torch
 
 from .scripted_training import make_trainer, prompts, train, varied_reward
-from .tiny_models import save_tiny_model
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
+pytest_plugins = ["tests.fixtures"]
 
 
 def returning(value, is_async=False):
@@ -36,7 +30,6 @@ def with_fifth(value):
 SAMPLE = rf"sample 5 of the batch \(prompt '{prompts()[1]['prompt']}', completion '"
 
 
-@both_trainers
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 @pytest.mark.parametrize(
     ("returned", "message"),
@@ -71,7 +64,6 @@ def logged(kind, model, reward_funcs, **config):
     return list(trainer._logs["advantages"]), trainer.state.log_history[0], record.gradients[0]
 
 
-@both_trainers
 @pytest.mark.parametrize(
     "returned",
     [
@@ -85,7 +77,6 @@ def test_numbers_of_any_type_are_rewards(kind, llama, returned):
     assert logged(kind, llama, returning(returned))[1]["reward"] == 5 / 8
 
 
-@both_trainers
 @pytest.mark.parametrize("missing", [None, math.nan])
 def test_none_and_nan_leave_a_completion_out(kind, llama, missing):
     advantages, logs, _ = logged(kind, llama, returning(with_fifth(missing)))

@@ -10,7 +10,7 @@ from .scripted_training import make_trainer, prompts
 from .tiny_models import EOS, save_tiny_model
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,6 @@ def no_generation(rng):
     raise AssertionError("generated")
 
 
-@both_trainers
 @pytest.mark.parametrize("lacking", ["train", "eval", "stream"])
 def test_the_function_its_column_and_those_that_exist_are_named(kind, llama, lacking):
     data = {"train_dataset": with_column("solution"), "eval_dataset": with_column("solution")}

@@ -9,7 +9,9 @@ from .scripted_training import make_trainer
 from .tiny_models import DEVICE, EOS, as_text, save_tiny_model, tiny_tokenizer
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
+
+
 # Each takes 16 tokens. RoBERTa's positions start after its padding's.
 JUDGES = {"bert": 16, "roberta": 17, "gpt2": 16}
 
@@ -44,7 +46,6 @@ def with_judge(kind, folder, model, prompts, **settings):
     return make_trainer(kind, save_tiny_model(folder), trainer_kwargs=extras, max_steps=1, **settings)
 
 
-@both_trainers
 def test_a_prompt_that_a_reward_model_could_never_score_is_refused_at_the_start(kind, tmp_path):
     trainer = with_judge(kind, tmp_path, judge("bert"), [3, 4, 15, 16])
     with pytest.raises(ValueError, match="row 3 of the train .* 16 tokens.* context of 16, that of the reward model"):
@@ -52,7 +53,6 @@ def test_a_prompt_that_a_reward_model_could_never_score_is_refused_at_the_start(
     assert trainer.state.global_step == 0
 
 
-@both_trainers
 @pytest.mark.parametrize("model_type", JUDGES)
 def test_a_text_that_overflows_later_is_unscored_and_counted(kind, model_type, tmp_path):
     lengths, model = iter([2, 6, 7, 12] * 2), judge(model_type)

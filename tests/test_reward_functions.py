@@ -13,7 +13,7 @@ from .scripted_training import make_trainer, train, varied_reward
 from .tiny_models import DEVICE, save_tiny_model, tiny_tokenizer
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 
 
 def constant(completions, value, **kwargs):
@@ -24,7 +24,6 @@ def constant_2(completions, **kwargs):
     return [7.0] * len(completions)
 
 
-@both_trainers
 def test_functions_of_one_name_get_keys_of_their_own_and_others_keep_theirs(kind, tmp_path):
     functions = [partial(constant, value=1.5), partial(constant, value=150.0), constant_2]
     trainer, _ = train(kind, save_tiny_model(tmp_path), max_steps=1, trainer_kwargs={"reward_funcs": functions})
@@ -46,7 +45,6 @@ async def async_vandal(**kwargs):
     return vandal(**kwargs)
 
 
-@both_trainers
 @pytest.mark.parametrize("editing", [vandal, async_vandal])
 def test_what_a_function_does_to_its_arguments_reaches_no_other_and_no_log(kind, editing, tmp_path):
     def seen_after(first):
@@ -79,7 +77,6 @@ def save_adapter(folder, published_in, trained_in):
     return f"{folder}/helpfulness/"
 
 
-@both_trainers
 @pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)], ids=str)
 def test_an_adapter_has_its_own_name_and_the_precision_that_it_was_trained_in(kind, dtypes, tmp_path):
     adapter = save_adapter(tmp_path, *dtypes)
@@ -93,7 +90,6 @@ def test_an_adapter_has_its_own_name_and_the_precision_that_it_was_trained_in(ki
     assert score.item() == pytest.approx(expected.item(), abs=1e-5 if dtypes[1] == torch.float32 else 0.05)
 
 
-@both_trainers
 def test_a_precision_that_the_user_names_holds(kind, tmp_path):
     extras = {"reward_funcs": save_adapter(tmp_path, torch.float32, torch.float32)}
     policy = save_tiny_model(tmp_path / "policy")

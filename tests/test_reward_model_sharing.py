@@ -8,19 +8,14 @@ import torch
 
 from .reward_training import tiny_reward_model
 from .scripted_training import Record, make_trainer
-from .tiny_models import as_text, random_words, save_tiny_model, tiny_tokenizer
+from .tiny_models import as_text, random_words, tiny_tokenizer
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 RNG = random.Random(0)
 PROMPTS = [prompt for prompt in (random_words(RNG, 20), random_words(RNG, 3)) for _ in range(4)]
 COMPLETIONS = [random_words(RNG, length) for length in (5, 0, 9, 2, 1, 7, 7, 3)]
 ROWS = [prompt + completion for prompt, completion in zip(PROMPTS, COMPLETIONS, strict=True)]
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def rewards_and_input_shapes(kind, llama, judge, **config):
@@ -36,7 +31,6 @@ def one_by_one(judge):
     return torch.stack([judge(torch.tensor([ids], device=judge.device)).logits[0, 0] for ids in ROWS])
 
 
-@both_trainers
 @pytest.mark.parametrize(
     "settings",
     [
@@ -54,7 +48,6 @@ def test_each_prefix_is_read_once_for_the_rewards_of_rows_scored_alone(kind, lla
     torch.testing.assert_close(rewards, one_by_one(judge), atol=1e-4, rtol=0)
 
 
-@both_trainers
 def test_an_encoder_reads_whole_rows_and_the_log_says_why(kind, llama, caplog):
     judge = tiny_reward_model("bert").eval()
     with caplog.at_level(logging.WARNING):
@@ -63,7 +56,6 @@ def test_an_encoder_reads_whole_rows_and_the_log_says_why(kind, llama, caplog):
     torch.testing.assert_close(rewards, one_by_one(judge), atol=1e-4, rtol=0)
 
 
-@both_trainers
 def test_the_switch_turns_it_off(kind, llama):
     judge = tiny_reward_model()
     rewards_and_input_shapes(kind, llama, judge)  # another trainer shares with the same model

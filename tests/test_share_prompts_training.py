@@ -41,18 +41,15 @@ from .tiny_models import (
 )
 
 
+pytest_plugins = ["tests.fixtures"]
+
+
 # These tests count forward passes, and skipping splits one in two.
 WHOLE_BATCHES = switched_off("skip_zero_advantage")
 train = partial(scripted_training.train, **WHOLE_BATCHES)
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
 ACCUMULATED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
 WINDOW = {"sliding_window": 6, "use_sliding_window": True, "max_window_layers": 1}
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def assert_same_training(kind, model, *, packed=True, tolerance=1e-4, **settings):
@@ -111,19 +108,16 @@ SETUPS = {
 }
 
 
-@both_trainers
 @pytest.mark.parametrize("setup", SETUPS)
 def test_training_has_the_same_gradients(kind, llama, setup):
     assert_same_training(kind, llama, **SETUPS[setup])
 
 
-@both_trainers
 @pytest.mark.parametrize("use_dora", [False, True], ids=["LoRA", "DoRA"])
 def test_adapters_have_the_same_gradients(kind, llama, use_dora):
     assert_same_training(kind, llama, beta=0.2, activation_checkpointing=True, trainer_kwargs=lora(use_dora=use_dora))
 
 
-@both_trainers
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_bf16_is_as_close_to_fp32_as_without_sharing(kind, llama, dtype):
     settings = {"max_steps": 1, "activation_checkpointing": True, "beta": 0.0, **ACCUMULATED}
@@ -135,12 +129,10 @@ def test_bf16_is_as_close_to_fp32_as_without_sharing(kind, llama, dtype):
     assert relative_error(shared.gradients[0], exact) < 1.5 * relative_error(plain.gradients[0], exact)
 
 
-@both_trainers
 def test_one_token_completions_have_the_same_gradients(kind, llama):
     assert_same_training(kind, llama, script=lambda rng: random_words(rng, 1))
 
 
-@both_trainers
 def test_a_step_of_empty_completions_changes_no_weight(kind, llama):
     _, record = train(kind, llama, script=lambda rng: random_words(rng, 3), mask_truncated_completions=True)
     assert record.packed and [gradient.any() for gradient in record.gradients] == [False, False]
@@ -160,7 +152,6 @@ def test_tool_output_is_read_but_not_trained_on(llama):
     assert_same_training("grpo", llama, beta=0.1, trainer_kwargs={"rollout_func": rollout}, **ACCUMULATED)
 
 
-@both_trainers
 def test_a_subclass_with_its_own_loss_keeps_its_batches(kind, llama):
     class LossOfTheWholeBatch({"grpo": GRPOTrainer, "rloo": RLOOTrainer}[kind]):
         def _compute_loss(self, model, inputs):
@@ -169,7 +160,6 @@ def test_a_subclass_with_its_own_loss_keeps_its_batches(kind, llama):
     assert_same_training(kind, llama, trainer_class=LossOfTheWholeBatch, **ACCUMULATED)
 
 
-@both_trainers
 def test_evaluation_gives_the_same_numbers(kind, llama):
     settings = {"beta": 0.2, "per_device_eval_batch_size": 12, "trainer_kwargs": {"eval_dataset": prompts()}}
     shared, plain = (trainer.evaluate() for trainer in assert_same_training(kind, llama, **settings))
@@ -177,7 +167,6 @@ def test_evaluation_gives_the_same_numbers(kind, llama):
         assert shared[key] == pytest.approx(plain[key], abs=1e-4)
 
 
-@both_trainers
 def test_policy_old_policy_and_reference_each_read_a_prompt_once(kind, llama):
     dataset = Dataset.from_dict({"prompt": [" ".join([word] * 20) for word in ("7", "8", "9")]})
     firsts = iter(range(3, 64))
@@ -195,7 +184,6 @@ def test_policy_old_policy_and_reference_each_read_a_prompt_once(kind, llama):
     assert 0 <= sum(length for _, length in record.input_shapes) - 3 * 3 * (20 + 4 * 4) < len(record.input_shapes)
 
 
-@both_trainers
 @pytest.mark.parametrize(
     "model_type", ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "gemma2", "gemma3_text", "phi3", "gpt2"]
 )
@@ -215,8 +203,6 @@ PROMPT_TUNING = {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_vi
 NOISY = {"disable_dropout": False}
 # reason in the log: (model, run)
 FALLBACKS = {
-    "`qwen3_next`": ({"model_type": "qwen3_next"}, {}),
-    "`lfm2`": ({"model_type": "lfm2"}, {}),
     "`qwen2_moe`": ({"model_type": "qwen2_moe", **WINDOW}, {}),  # its window never reaches the attention function
     "mlp` draws noise": ({"model_type": "mixtral", "router_jitter_noise": 0.1}, NOISY | {"router_aux_loss_coef": 0.0}),
     "`dynamic` RoPE": ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}, {}),
@@ -234,7 +220,6 @@ FALLBACKS = {
 }
 
 
-@both_trainers
 @pytest.mark.parametrize("reason", FALLBACKS)
 def test_what_cannot_be_exact_falls_back_and_says_why(kind, reason, tmp_path, caplog):
     model_settings, settings = FALLBACKS[reason]
@@ -251,8 +236,7 @@ def test_an_adapters_default_dropout_does_not_get_in_the_way(llama):
     assert_same_training("grpo", llama, trainer_kwargs=lora(lora_dropout=0.05))
 
 
-@both_trainers
-def test_images_still_train(kind, tmp_path):
+def test_images_train_as_in_a_padded_batch(kind, tmp_path):
     vision = CLIPVisionConfig(
         hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
     )
@@ -276,12 +260,11 @@ def test_images_still_train(kind, tmp_path):
         for colour in ("red", "blue")
     ]
     data = {"train_dataset": Dataset.from_list(rows), "processing_class": processor}
-    trainer, _ = assert_same_training(kind, str(tmp_path), packed=False, script=None, trainer_kwargs=data)
+    trainer, _ = assert_same_training(kind, str(tmp_path), trainer_kwargs=data)
     before = LlavaForConditionalGeneration.from_pretrained(tmp_path).model.multi_modal_projector.linear_1.weight
     assert not torch.equal(trainer.model.model.multi_modal_projector.linear_1.weight.cpu(), before)
 
 
-@both_trainers
 def test_the_model_saves_reloads_and_generates_as_without_sharing(kind, llama, tmp_path):
     trainers = assert_same_training(kind, llama, activation_checkpointing=True)
     for name, trainer in zip(("shared", "plain"), trainers, strict=True):
@@ -297,7 +280,6 @@ def test_the_model_saves_reloads_and_generates_as_without_sharing(kind, llama, t
     assert torch.equal(torch.stack(trained), torch.stack(fresh))
 
 
-@both_trainers
 def test_no_hook_is_left_on_attention(kind, llama):
     extras = {"eval_dataset": prompts()}
     trainer, record = train(kind, llama, beta=0.1, activation_checkpointing=True, trainer_kwargs=extras)

@@ -44,7 +44,7 @@ def test_scores_and_gradients_are_those_of_each_row_alone(family):
         processed.extend(images)
         return process(model, images, ids)
 
-    inputs = scorer.image_inputs(model, counting, [images for _, images, _ in rows], ids)
+    inputs = scorer.images(model, counting, [images for _, images, _ in rows], ids)
     score = partial(scorer, model, labels, input_ids=ids, attention_mask=(ids != PAD).long(), **inputs)
     actual = score().log_probs[labels[:, 1:] != -100]
     assert len(processed) == 4  # of 7 rows with images

@@ -12,13 +12,8 @@ from .scripted_training import Record, make_trainer, prompts
 from .tiny_models import EOS, as_text, relative_error, save_tiny_model
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"]
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def run(kind, model, signal, lora=False, dataset=None, **config):
@@ -87,7 +82,6 @@ def test_training_is_the_same_as_without_skipping(kind, llama, config):
     assert_same(run(kind, llama, SIGNAL, **config), run(kind, llama, SIGNAL, skip_zero_advantage=False, **config))
 
 
-@both_trainers
 @pytest.mark.parametrize("share_prompts", [True, False])
 def test_only_rows_with_an_advantage_get_a_graph(kind, llama, share_prompts):
     firsts = iter(range(3, 64))

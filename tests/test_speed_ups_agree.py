@@ -2,6 +2,7 @@
 
 import os
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vesp
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return [save_tiny_model(tmp_path_factory.mktemp(name), name) for name in ("llama", "gpt2", "qwen3_moe")]
+    return [save_tiny_model(tmp_path_factory.mktemp(name), name) for name in ("llama", "gpt2", "qwen3_moe", "lfm2")]
 
 
 def draw(rng):
@@ -61,7 +62,8 @@ def test_the_speed_ups_change_no_weight(seed, models):
     (kind, settings, prompts, lora), model = draw(rng), rng.choice(models)
 
     def update(**switches):
-        adapter = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, lora_dropout=0.05)
+        dropout = 0.0 if "moe" in Path(model).name else 0.05  # peft refuses it on experts
+        adapter = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, lora_dropout=dropout)
         extras = {"train_dataset": Dataset.from_dict({"prompt": prompts}), "reward_funcs": often_flat_reward}
         extras["peft_config"] = adapter if lora else None
         trainer = make_trainer(kind, model, trainer_kwargs=extras, **settings, **switches)

@@ -17,16 +17,11 @@ from datasets import Dataset
 from .killed_run import At, assert_same_weights, checkpoints_in, crash, saving_trainer, trained
 from .reward_training import pair_rows
 from .scripted_training import prompts
-from .tiny_models import save_tiny_model
 
 
+pytest_plugins = ["tests.fixtures"]
 every_trainer = pytest.mark.parametrize("kind", ["grpo", "rloo", "reward"])
 terminate = partial(signal.raise_signal, signal.SIGTERM)
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def send(number=signal.SIGTERM):

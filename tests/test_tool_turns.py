@@ -42,18 +42,18 @@ def test_each_token_of_four_turns_goes_through_the_model_once(model_type, tmp_pa
 
     agent.RESULTS.clear()
     with patch.object(loop, "next_scores", scripted):
-        trainer._generate([agent.PROMPT] * 4)  # and the self-check
+        trainer._generate_and_score_completions([{"prompt": agent.PROMPT}] * 4)  # and the self-check
         turns.clear()
         with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: counts.append(args[0].shape)):
-            prompts, completions, tool_masks = trainer._generate([agent.PROMPT] * 4)[:3]
+            rollout = trainer._generate_and_score_completions([{"prompt": agent.PROMPT}] * 4)
 
     assert agent.RESULTS[12:] == [6] * 4 + [12] * 4 + [24] * 4 and len(turns) == 4
     # Copies share all of their prefill. It is the prompt, each result, and the last token before each result.
     prefilled = sum(size.numel() for size in counts if size[1] > 1)
-    assert prefilled == len(prompts[0]) + tool_masks[0].count(0) + 3
-    assert prefilled < 0.35 * sum(len(ids) for ids, _ in turns) and tokenizer.decode(completions[0]).endswith(
-        "Done.<|im_end|>"
-    )
+    assert prefilled == rollout["prompt_mask"][0].sum() + (rollout["tool_mask"][0] == 0).sum() + 3
+    assert prefilled < 0.35 * sum(len(ids) for ids, _ in turns) and tokenizer.decode(
+        rollout["completion_ids"][0]
+    ).endswith("Done.<|im_end|>")
     for ids, logits in turns:
         torch.testing.assert_close(logits, model(ids[None]).logits[0, -1].detach(), atol=1e-3, rtol=0)
     assert trainer._grouped_generation.turns is None  # the next rollout has other weights

@@ -12,11 +12,10 @@ from .tiny_models import DEVICE, IMAGE, PAD, relative_error, save_tiny_model, ti
 from .tiny_vision import tiny_qwen_vl
 
 
-both_trainers = pytest.mark.parametrize("kind", ["grpo", "rloo"])
+pytest_plugins = ["tests.fixtures"]
 PATHS = {"default": {}, "plain": switched_off("share_prompts", "grouped_generation", "skip_zero_advantage")}
 
 
-@both_trainers
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("model_type", ["gpt2", "opt", "llama", "bloom"], ids=["learned", "offset", "rotary", "ALiBi"])
 def test_the_update_is_that_of_each_sequence_run_alone(kind, path, model_type, tmp_path):
@@ -29,7 +28,6 @@ def test_the_update_is_that_of_each_sequence_run_alone(kind, path, model_type, t
     assert relative_error(record.gradients[0], expected) < 1e-4
 
 
-@both_trainers
 def test_a_model_that_lays_images_out_on_a_grid_keeps_its_own_positions(kind):
     model = tiny_qwen_vl()
     trainer = make_trainer(kind, model, beta=0.0, trainer_kwargs={"processing_class": tiny_tokenizer()})

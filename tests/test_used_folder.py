@@ -12,15 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .killed_run import At, Crash, assert_same_weights, checkpoints_in, contents, crash, saving_trainer, trained
 from .scripted_training import prompts
-from .tiny_models import save_tiny_model, tiny_tokenizer
+from .tiny_models import tiny_tokenizer
 
 
+pytest_plugins = ["tests.fixtures"]
 every_trainer = pytest.mark.parametrize("kind", ["grpo", "rloo", "reward"])
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def log_completions(folder, *steps):

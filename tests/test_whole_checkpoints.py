@@ -23,15 +23,10 @@ from .killed_run import (
 )
 from .reward_training import pair_rows
 from .scripted_training import prompts
-from .tiny_models import save_tiny_model
 
 
+pytest_plugins = ["tests.fixtures"]
 every_trainer = pytest.mark.parametrize("kind", ["grpo", "rloo", "reward"])
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 def final_weights(resume=None, **job):

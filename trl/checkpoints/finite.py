@@ -31,12 +31,13 @@ def check_weights(model: nn.Module, state: TrainerState, last_good: Path | None)
         raise _stop(f"After step {state.global_step} the weights are not finite, so they are not saved", last_good)
 
 
-def finite_norm(norm: Any, accelerator: Accelerator, state: TrainerState, last_good: Path | None) -> Any:
+def finite_norm(norm: Any, accelerator: Accelerator, state: TrainerState, checkpoints: Any) -> Any:
     """Call on every process before the optimizer's step, with the norm of the whole gradient."""
     is_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
     if accelerator.scaler is not None or (is_deepspeed and accelerator.mixed_precision == "fp16"):
         return norm  # a loss scaler overflows on purpose, and skips those steps
     # DeepSpeed has stepped within the backward pass. It skips such a gradient, and may then report an older norm.
     if (is_deepspeed and accelerator.optimizer_step_was_skipped) or (norm is not None and not math.isfinite(norm)):
-        raise _stop(f"The gradient of step {state.global_step + 1} is not finite, so training stops", last_good)
+        finding = f"The gradient of step {state.global_step + 1} is not finite, so training stops"
+        raise _stop(finding, checkpoints.last_good)
     return norm

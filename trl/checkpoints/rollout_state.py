@@ -39,7 +39,7 @@ def _rollouts_file(checkpoint: str, process: int) -> Path:
     return Path(checkpoint, FOLDER, f"rollouts_{process}.safetensors")
 
 
-def save_rollouts(checkpoint: str, args: Any, batches_trained: int, batches: Batches | None) -> None:
+def _save_rollouts(checkpoint: str, args: Any, batches_trained: int, batches: Batches | None) -> None:
     is_used_up = batches_trained % (args.steps_per_generation * args.num_iterations) == 0
     state = {"layout": _layout(args), "batches_trained": batches_trained, "batches": [] if is_used_up else batches}
     file = _rollouts_file(checkpoint, args.process_index)
@@ -50,7 +50,7 @@ def save_rollouts(checkpoint: str, args: Any, batches_trained: int, batches: Bat
         save_nested(state | {"batches": None}, file)
 
 
-def load_rollouts(checkpoint: str | None, args: Any) -> tuple[int, Batches | None]:
+def _load_rollouts(checkpoint: str | None, args: Any) -> tuple[int, Batches | None]:
     """The count of batches trained, and those in use. With `None` for them, the trainer works its place out itself."""
     if checkpoint is None or args.ignore_data_skip:
         return 0, None
@@ -78,13 +78,13 @@ def _reference_file(checkpoint: str, args: Any, is_sharded: bool) -> Path:
     return Path(checkpoint, FOLDER, f"reference{part}.safetensors")
 
 
-def save_reference(checkpoint: str, args: Any, model: nn.Module | None, is_sharded: bool) -> None:
+def _save_reference(checkpoint: str, args: Any, model: nn.Module | None, is_sharded: bool) -> None:
     if args.sync_ref_model and model is not None and (is_sharded or args.should_save):
         save_nested(own_pieces(model), _reference_file(checkpoint, args, is_sharded))
 
 
 @torch.no_grad()
-def load_reference(checkpoint: str | None, args: Any, model: nn.Module | None, is_sharded: bool) -> None:
+def _load_reference(checkpoint: str | None, args: Any, model: nn.Module | None, is_sharded: bool) -> None:
     if checkpoint is None or not args.sync_ref_model or model is None:
         return
     file = _reference_file(checkpoint, args, is_sharded)
@@ -93,3 +93,19 @@ def load_reference(checkpoint: str | None, args: Any, model: nn.Module | None, i
         return
     for piece, saved in zip(own_pieces(model), load_nested(file, "cpu"), strict=True):
         piece.copy_(saved)
+
+
+def save_rollout_state(
+    checkpoint: str, args: Any, reference: nn.Module | None, backend: Any, trained: int, batches: Batches | None
+) -> None:
+    _save_rollouts(checkpoint, args, trained, batches)
+    _save_reference(checkpoint, args, reference, backend.is_zero3 or backend.is_fsdp)
+
+
+def load_rollout_state(
+    checkpoint: str | None, args: Any, reference: nn.Module | None, backend: Any
+) -> tuple[int, Batches | None]:
+    """Puts the weights into `reference`, and returns the count of batches trained and those in use."""
+    rollouts = _load_rollouts(checkpoint, args)
+    _load_reference(checkpoint, args, reference, backend.is_zero3 or backend.is_fsdp)
+    return rollouts

@@ -12,8 +12,10 @@ import torch
 from accelerate.logging import get_logger
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from .signals import HeldSignals
+from .signals import HeldSignals, outlasting_signals
 
+
+__all__ = ["outlasting_signals", "stopping_on_signal"]
 
 logger = get_logger(__name__)
 

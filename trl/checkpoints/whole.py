@@ -133,6 +133,10 @@ class Checkpoints(TrainerCallback):
         if args.should_save and limit is not None and limit > 0:
             self._delete_older(folder, checkpoint, state.best_model_checkpoint, limit)
 
+    def flush(self, checkpoint: str, args: Any) -> None:
+        """Call before `Trainer` writes its state, which marks the checkpoint as whole."""
+        flush_checkpoint(checkpoint, args)
+
     def _make_room(self, folder: RunFolder, step: int) -> tuple[Path, list[Path]]:
         """The new checkpoint's folder, and the checkpoints of other runs."""
         self._earlier_runs.make_way_for(folder.checkpoint(step))

@@ -7,6 +7,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
 
+from ..models.context import context_length
 from .row_checks import bad_row, misspelt_column, text_or_messages_fault
 
 
@@ -60,23 +61,34 @@ class PromptChecks:
     Checks the `prompt` column of a trainer's datasets.
 
     Args:
-        context (`int`, *optional*):
-            Most tokens that the model takes.
+        args ([`GRPOConfig`] or [`RLOOConfig`]):
+            Configuration of the run.
+        model (`torch.nn.Module`):
+            Model being trained.
         tokenize (`Callable`):
             The trainer's way from prompts to their token IDs and images.
-        needs_column (`bool`, *optional*, defaults to `True`):
-            Whether a dataset must have prompts. An environment can supply them.
-        are_final (`bool`, *optional*, defaults to `True`):
-            Whether the model gets the prompts as they are. An environment or a custom rollout may build others.
+        rollout_func (`Callable`, *optional*):
+            The user's, which may build other prompts than the dataset's.
+        environment (*optional*):
+            The user's factory. An environment may add to the prompts, or supply them.
     """
 
     def __init__(
-        self, context: int | None, tokenize: Tokenize, needs_column: bool = True, are_final: bool = True
+        self, args: Any, model: Any, tokenize: Tokenize, rollout_func: Any = None, environment: Any = None
     ) -> None:
+        is_colocated = args.use_vllm and args.vllm_mode == "colocate"
+        context = context_length(model, args.vllm_max_model_length if is_colocated else None)
         self.limits = [Limit(context, lambda prompts: tokenize(prompts)[0])]  # the policy's, then any others
-        self.needs_column, self.are_final = needs_column, are_final
+        self.needs_column, self.are_final = environment is None, environment is None and rollout_func is None
         self.column_checks: list[Callable[[list[str], str], None]] = []  # each takes the columns and a dataset's name
         self._passed: set[str] = set()  # fingerprints
+
+    def for_training(self, train_dataset: Any, eval_dataset: Any, eval_strategy: str) -> Any:
+        """The checked `train_dataset`. Evaluation's prompts are checked now too, rather than hours into training."""
+        checked = self.checked(train_dataset, "train")
+        if eval_strategy != "no":
+            self.checked(eval_dataset, "eval")
+        return checked
 
     def checked(self, dataset: Any, name: str) -> Any:
         """Check a dataset now, or return a stream that checks its rows as they are read."""

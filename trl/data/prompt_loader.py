@@ -52,9 +52,11 @@ def keeping_row_order(args: Any, dataset: Any) -> Iterator[None]:
 
 
 def account_for_prompts(
-    dataset: Dataset | IterableDataset, prompts_per_batch: int, is_shuffled: bool
+    dataset: Dataset | IterableDataset, args: Any, tensor_parallel: int
 ) -> Dataset | IterableDataset:
     """Refuse a dataset that cannot fill a generation batch, and say when some of its prompts fit in none."""
+    prompts_per_batch = args.generation_batch_size // args.num_generations // tensor_parallel
+    is_shuffled = args.shuffle_dataset
     is_stream = isinstance(dataset, IterableDataset)
     count = sum(1 for _ in islice(dataset, prompts_per_batch)) if is_stream else len(dataset)
     if count < prompts_per_batch:

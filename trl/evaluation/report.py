@@ -60,7 +60,7 @@ def comparison_lines(earlier: Result, changes: dict[str, Change], remarks: list[
 def show(lines: list[str]) -> None:
     """Names and paths are the user's, and must not act on the terminal."""
     for line in lines:
-        print("".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in line), flush=True)
+        tqdm.write("".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in line))
 
 
 def _label(key: str) -> str:

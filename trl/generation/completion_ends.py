@@ -65,15 +65,16 @@ class CompletionEnds:
     def _may_overflow(self, width: int, config: GenerationConfig) -> bool:
         return self.context is not None and width + (config.max_new_tokens or math.inf) > self.context
 
-    def stopping_criteria(self, mask: torch.Tensor, config: GenerationConfig) -> StoppingCriteriaList | None:
+    def generate_kwargs(self, mask: torch.Tensor, config: GenerationConfig) -> dict[str, Any]:
         """For `model.generate`, on prompts with this attention mask."""
         stops, width = self._stops, mask.size(1)
         if not stops.strings and not self._may_overflow(width, config):
-            return None
+            return {}
         lengths = mask.sum(1)
         if not takes_positions(self.model) or self.model.config.model_type in _BOUND_BY_PADDED_WIDTH:
             lengths = lengths.clamp(min=width)
-        return StoppingCriteriaList([_Ended(stops, width, (self.context or math.inf) - lengths)])
+        ended = _Ended(stops, width, (self.context or math.inf) - lengths)
+        return {"stopping_criteria": StoppingCriteriaList([ended])}
 
     @contextmanager
     def generating(self, prompt_ids: list[list[int]], config: GenerationConfig) -> Iterator[None]:

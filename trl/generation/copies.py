@@ -7,15 +7,15 @@ from typing import Any
 from datasets.fingerprint import Hasher
 
 
-def once_for_copies(apply_chat_template: Callable[..., Any], images: Any) -> Callable[..., Mapping[str, Any]]:
-    """What it returns gives only the tokens and their mask. Text alone is quicker to tokenize than to compare."""
+def once_for_copies(processor: Any, images: Any) -> Callable[..., Mapping[str, Any]]:
+    """Its `apply_chat_template`, for the tokens and their mask. Text alone is quicker to tokenize than to compare."""
 
     def apply_to_distinct(conversation: list[Any], **options: Any) -> Mapping[str, Any]:
         keys = list(map(Hasher.hash, conversation))
         distinct = dict(zip(keys, conversation, strict=True))
         places = {key: place for place, key in enumerate(distinct)}
-        tokenized = apply_chat_template(conversation=list(distinct.values()), **options)
+        tokenized = processor.apply_chat_template(conversation=list(distinct.values()), **options)
         names = tokenized.keys() & {"input_ids", "attention_mask"}
         return {name: [copy.copy(tokenized[name][places[key]]) for key in keys] for name in names}
 
-    return apply_chat_template if images is None else apply_to_distinct
+    return processor.apply_chat_template if images is None else apply_to_distinct

@@ -115,7 +115,7 @@ class GroupedDecoder:
         if self.decoded == self.capacity:
             self._move(self._regrouped(), min(self.capacity + _CAPACITY_STEP, self.prompts.max_new_tokens))
             self._index_rows()
-        inputs = {"input_ids": tokens[:, None], "position_ids": self._lengths + self.decoded}
+        inputs: dict[str, Any] = {"input_ids": tokens[:, None], "position_ids": self._lengths + self.decoded}
         self.decoded += 1
         return self.model.call(self.model.inner, self, **inputs).logits[:, 0]
 

@@ -62,7 +62,7 @@ def check_loop(loop: Loop, model: Any, input_ids: torch.Tensor, generation_confi
     padded = torch.stack([ids[0, :STEM], ids[0, :STEM].roll(STEM - short)])
     generation_config.disable_compile = True
     prompts = Prompts([rows[0, :STEM], rows[0, :short]], padded, of_row=[0, 0, 1], max_new_tokens=3)
-    decoder = loop.decoder(model, prompts, kwargs.get(cache_argument(type(model)) or ""), generation_config)
+    decoder = loop.decoder(model, prompts, kwargs.get(cache_argument(model)), generation_config)
     logits = [decoder.prefill(), decoder.step(ids[[0, 1, 0], [STEM, STEM, short]])]
     decoder.keep([1, 2])
     logits.append(decoder.step(ids[[1, 0], [STEM + 1, short + 1]]))
@@ -95,14 +95,15 @@ class GroupedGeneration:
             Configuration of the run.
         model (`torch.nn.Module`):
             Model being trained, with or without a PEFT adapter.
-        is_sharded (`bool`):
-            Whether each forward pass of generation gathers weights from other processes.
+        backend (`DistributedBackend`):
+            Engine of the run.
     """
 
-    def __init__(self, args: Any, model: Any, is_sharded: bool) -> None:
+    def __init__(self, args: Any, model: Any, backend: Any) -> None:
         self.is_wanted, self.model, self.device = args.grouped_generation, without_adapters(model), args.device
-        self.is_sharded = is_sharded
-        self.reason = _against_the_setup(args, model, is_sharded) if self.is_wanted else None
+        # Each forward pass of generation then gathers weights from other processes.
+        self.is_sharded = backend.is_fsdp or (backend.is_zero3 and not args.ds3_gather_for_generation)
+        self.reason = _against_the_setup(args, model, self.is_sharded) if self.is_wanted else None
         self.turns: Turns | None = None
         self._checked: dict[str | None, tuple[bool, str | None]] = {}  # by cache: whether it is grouped, or a failure
         self._logged: set[str | None] = set()

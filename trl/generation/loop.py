@@ -117,7 +117,7 @@ class Loop:
         batch = _Batch(input_ids, rows, without_full_sorts(logits_processor), stopping_criteria, config)
         # Quantized and sharded layers keep tensors between calls, which training could not use after inference mode.
         with torch.no_grad() if self.in_step or vars(model).get("is_quantized") else torch.inference_mode():
-            decoder = self.decoder(model, prompts, model_kwargs.get(cache_argument(type(model)) or ""), config)
+            decoder = self.decoder(model, prompts, model_kwargs.get(cache_argument(model)), config)
             logits = decoder.prefill()
             with self._decoding(model, prompts.max_new_tokens, config):
                 self._decode(decoder, logits, batch, [prompts.tokens[prompt] for prompt in prompts.of_row])
@@ -146,7 +146,8 @@ class Loop:
 
     def _distinct(self, ids: torch.Tensor, mask: Any, config: GenerationConfig) -> tuple[Prompts, list[int]]:
         """And for each row, the first that has its prompt."""
-        width, images = ids.size(1), self.images[0] if self.images else [None] * len(ids)
+        width = ids.size(1)
+        images: list[Any] = self.images[0] if self.images else [None] * len(ids)
         lengths = [width] * len(ids) if mask is None else mask.sum(1).tolist()
         tokens = [own[width - length :] for own, length in zip(ids.cpu().numpy(), lengths, strict=True)]
         firsts: dict[tuple[bytes, str], int] = {}

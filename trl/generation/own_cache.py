@@ -43,7 +43,7 @@ class OwnCacheDecoder:
         self.width = prompts.ids.size(1)
         self.lengths = [len(tokens) for tokens in prompts.tokens]  # without what has been decoded
         self.decoded = 0
-        self._cache_name = cache_argument(type(model))
+        self._cache_name = cache_argument(model)
         self._takes_positions = takes_positions(model)
         takes_last = "logits_to_keep" in inspect.signature(type(model).forward).parameters
         self._options = {"use_cache": True, "return_dict": True} | ({"logits_to_keep": 1} if takes_last else {})

@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 logger = get_logger(__name__)
 
 # A vLLM server takes whatever a request leaves out from the model's generation config.
-NO_VLLM_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+_NO_VLLM_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 _KEPT = {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "max_length", "max_new_tokens"}
 _BOOKKEEPING = ("_", "transformers_version", "use_cache", "cache_", "output_", "return_dict", "disable_compile")
@@ -30,12 +30,16 @@ def _published_settings(config: GenerationConfig) -> dict[str, tuple[Any, Any]]:
     }
 
 
+def own_vllm_settings(args: Any) -> dict[str, Any]:
+    return _NO_VLLM_PENALTIES | (args.generation_kwargs or {})
+
+
 def log_unused_settings(model: Any, args: Any) -> None:
     """Name the model's sampling settings that the run does not share."""
     used = {name: vars(args)[name] for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
-    used |= {"do_sample": True} | NO_VLLM_PENALTIES | (args.generation_kwargs or {})
+    used |= {"do_sample": True} | own_vllm_settings(args)
     settings = {name: value for name, (value, _) in _published_settings(model.generation_config).items()}
-    settings |= {name: value for name, value in vars(model.generation_config).items() if name in NO_VLLM_PENALTIES}
+    settings |= {name: value for name, value in vars(model.generation_config).items() if name in _NO_VLLM_PENALTIES}
     unused = [
         f"{name}={value!r:.60}"
         for name, value in settings.items()

@@ -26,7 +26,10 @@ class _Nucleus(LogitsProcessor):
     def __init__(self, warper: TopPLogitsWarper) -> None:
         self.warper = warper
 
-    def __call__(self, input_ids: Any, scores: Any, candidates: int = _FIRST_CANDIDATES) -> Any:
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        return self._among(_FIRST_CANDIDATES, input_ids, scores)
+
+    def _among(self, candidates: int, input_ids: Any, scores: Any) -> Any:
         if 2 * candidates > scores.size(1):
             return self.warper(input_ids, scores)
         top, tokens = scores.topk(candidates)
@@ -36,7 +39,7 @@ class _Nucleus(LogitsProcessor):
         is_outside[:, : self.warper.min_tokens_to_keep] = False
         kept = torch.full_like(scores, -math.inf).scatter_(1, tokens, top.masked_fill(is_outside, -math.inf))
         if len(wider := (totals[:, -1] < self.warper.top_p).nonzero()[:, 0]):
-            kept[wider] = self(input_ids, scores[wider], 8 * candidates)
+            kept[wider] = self._among(8 * candidates, input_ids, scores[wider])
         return kept
 
 

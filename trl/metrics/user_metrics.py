@@ -92,7 +92,7 @@ def aggregate_rollout_metrics(
     return aggregated
 
 
-def record_rollout_metrics(window: MetricWindow, output: Mapping[str, Any], rows: int) -> None:
+def add_rollout_metrics(window: MetricWindow, output: Mapping[str, Any], rows: int) -> None:
     """Record the numbers under `"metrics"` in what a `rollout_func` returned for `rows` rows."""
     if not isinstance(output.get("metrics"), Mapping):
         return
@@ -105,7 +105,7 @@ def record_rollout_metrics(window: MetricWindow, output: Mapping[str, Any], rows
             window.add(key, kind, numbers, counts, source="rollout_func")
 
 
-def record_reward_function_metrics(window: MetricWindow, logged: Mapping[str, list[Any]], rows: int) -> None:
+def add_reward_function_metrics(window: MetricWindow, logged: Mapping[str, list[Any]], rows: int) -> None:
     """Record what reward functions passed to `log_metric` for a batch of `rows` rows."""
     real_rows = window.count_real(rows)
     for key, calls in logged.items():

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from .repeats import processes_per_batch
+from .repeats import count_real_rows, processes_per_batch
 from .statistics import Kind, check_kind, merge, result, summarize
 
 
@@ -74,13 +74,22 @@ class MetricWindow:
 class MetricWindows(TrainerCallback):
     """A trainer's two windows, `["train"]` and `["eval"]`. It is a callback to drop samples that no log will take."""
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self.accelerator = accelerator
+    def __init__(self, accelerator: Accelerator, model: torch.nn.Module) -> None:
+        self.accelerator, self.model = accelerator, model
         self.windows = {"train": MetricWindow(), "eval": MetricWindow()}
         self.eval_keys: set[str] = set()  # with or without samples
 
     def __getitem__(self, mode: str) -> MetricWindow:
         return self.windows[mode]
+
+    @property
+    def active(self) -> MetricWindow:
+        return self["train" if self.model.training else "eval"]
+
+    def for_eval_batch(self, rows: int, generations: int) -> MetricWindow:
+        """The evaluation's window, told how many of this batch's rows are not repeats."""
+        self["eval"].real_rows = count_real_rows(self.accelerator, rows, generations)
+        return self["eval"]
 
     def add_mean(self, mode: str, key: str, value: float, weight: float) -> None:
         self[mode].add(key, "mean", value, weight)

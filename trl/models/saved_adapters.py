@@ -112,7 +112,8 @@ def _with_adapter(model: Any, folder: str, gives_scores: bool) -> Any:
     config, weights = peft.PeftConfig.from_pretrained(folder), peft.load_peft_weights(folder, device="cpu")
     _fit_vocabulary(model, weights)
     # ZeRO-3 gathers its small parameters into one buffer, so the adapter must have the precision of its base.
-    options = {"autocast_adapter_dtype": not is_deepspeed_zero3_enabled() or vars(model).get("is_quantized", False)}
+    upcasts = not is_deepspeed_zero3_enabled() or vars(model).get("is_quantized", False)
+    options: dict[str, Any] = {"autocast_adapter_dtype": upcasts}
     if not (gives_scores and config.task_type == "CAUSAL_LM"):
         return peft.PeftModel.from_pretrained(model, folder, is_trainable=True, **options)
     # A language model's adapter has no head for scores, so it gets a new one, as a whole language model does.

@@ -88,7 +88,7 @@ def _rename_when_run_again(route: weakref.ref[_Route], name: str, module: Any, a
 
 def _make_first_call(route: weakref.ref[_Route], layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Further calls skip the layer's hooks, so an engine that gathers weights there sees one call on every process."""
-    own = route()
+    own: Any = route()
     if own is None or own.recurrence is None or kwargs.get(_NAME) is not own:
         return None
     own.seen.append(layer)
@@ -97,7 +97,7 @@ def _make_first_call(route: weakref.ref[_Route], layer: Any, args: Any, kwargs: 
 
 
 def _make_other_calls(route: weakref.ref[_Route], layer: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-    own = route()
+    own: Any = route()
     if own is None or kwargs.get(_NAME) is not own:
         return None
     calls, own.calls = own.calls, None
@@ -109,7 +109,7 @@ def _make_other_calls(route: weakref.ref[_Route], layer: Any, args: Any, kwargs:
 
 
 def _arguments(layer: nn.Module, hidden: torch.Tensor, cache: Any) -> dict[Any, Any]:
-    return {"hidden_states": hidden, cache_argument(type(layer)): cache, "attention_mask": None}
+    return {"hidden_states": hidden, cache_argument(layer): cache, "attention_mask": None}
 
 
 class PrefixModel:

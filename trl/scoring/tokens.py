@@ -161,9 +161,7 @@ class TokenScorer(Scorer):
             if has_images(model) and kind not in SHARED_IMAGES and any(gather_object([are_there])):
                 self._stop_sharing(model, f", because it does not serve images on `{kind}`")
 
-    def image_inputs(
-        self, model: nn.Module, process: Processor, images: list[Any], ids: torch.Tensor
-    ) -> dict[str, Any]:
+    def images(self, model: nn.Module, process: Processor, images: list[Any], ids: torch.Tensor) -> dict[str, Any]:
         """What to add to the inputs of a call. A tree processes only the distinct images, when their pass runs."""
         self._process_images = process
         return {"images": images} if self.shared(model) else process(images, ids)

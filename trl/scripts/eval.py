@@ -44,7 +44,7 @@ class EvalScriptArguments(GRPOScriptArguments):
 def main(script_args: EvalScriptArguments, args: EvalConfig, model_args: Any, dataset_args: Any) -> None:
     if not model_args.model_name_or_path:
         raise ValueError("Name the model, checkpoint or adapter to evaluate in `model_name_or_path`.")
-    is_main, output_dir, compare_to = args.process_index == 0, Path(args.output_dir), script_args.compare_to
+    is_main, output_dir, compare_to = args.process_index == 0, Path(str(args.output_dir)), script_args.compare_to
     earlier = Result.read(compare_to) if is_main and compare_to else None
     dataset = load_prompts(script_args, dataset_args, args.seed)
     prompts, rows = fingerprints(dataset) if is_main else ([], [])
@@ -109,7 +109,8 @@ def _own_metrics(result: Result, changes: dict[str, Change]) -> dict[str, float]
 
 
 def make_parser(prog: str | None = None) -> TrlParser:
-    return TrlParser((EvalScriptArguments, EvalConfig, ModelConfig, DatasetMixtureConfig), prog=prog)
+    options: Any = (EvalScriptArguments, EvalConfig, ModelConfig, DatasetMixtureConfig)
+    return TrlParser(options, prog=prog)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ and once for the branches that start from copies of that state.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -33,17 +33,21 @@ _ACCELERATOR_CALL_COST = 512
 
 
 @cache
-def cache_argument(kind: type) -> str | None:
-    """Its name differs between releases of transformers."""
-    parameters = inspect.signature(kind.forward).parameters  # type: ignore[attr-defined]
-    return next((name for name in ("cache", "cache_params", "past_key_values") if name in parameters), None)
+def _cache_argument(forward: Callable[..., Any]) -> str:
+    parameters = inspect.signature(forward).parameters
+    return next((name for name in ("cache", "cache_params", "past_key_values") if name in parameters), "")
+
+
+def cache_argument(module: nn.Module) -> str:
+    """Its name, which differs between releases of transformers, or nothing if `module` takes no cache."""
+    return _cache_argument(type(module).forward)
 
 
 def recurrent_layers(module: nn.Module) -> Iterator[nn.Module]:
     """The innermost modules that take a cache and have a convolution, as every recurrent layer does."""
     if inner := [layer for child in module.children() for layer in recurrent_layers(child)]:
         yield from inner
-    elif "layer_idx" in vars(module) and cache_argument(type(module)):
+    elif "layer_idx" in vars(module) and cache_argument(module):
         if any(isinstance(each, nn.Conv1d) for each in module.modules()):
             yield module
 
@@ -52,7 +56,9 @@ def recurrent_layers(module: nn.Module) -> Iterator[nn.Module]:
 def _layer_class() -> type:
     from transformers.cache_utils import LinearAttentionLayer  # newer than the oldest transformers that TRL takes
 
-    class Layer(LinearAttentionLayer):
+    base: Any = LinearAttentionLayer  # its signatures differ between releases
+
+    class Layer(base):
         """Assigns where transformers' own layer copies in place, which would cut the gradient."""
 
         def __init__(self, state: State) -> None:
