@@ -48,11 +48,9 @@ test-vllm: check
 sweep: check
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.architectures $(ARGS)
 
-test-gpu: check
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU. make test runs on a CPU.")'
-	$(BIN)/python -m pytest -rs tests/test_bf16_parity.py tests/test_grouped_generation.py tests/test_share_prompts_scoring.py
-	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BIN)/python -m benchmarks.compare --random-layers 16 \
-		--cases long-defaults short-defaults pairs-defaults evaluation-long $(ARGS)
+# A machine with a GPU often has its own PyTorch and no index, so this installs nothing.
+test-gpu:
+	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import Any
 
 
-# Upstream's fastest on the CPU in docs/performance.md, with a batch of 1.
-FASTEST_SETTINGS = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "activation_checkpointing": False}
-
 Rows = list[dict[str, Any]]
 
 
@@ -48,10 +45,6 @@ def _text(row: dict[str, Any]) -> str:
     return row["prompt"][-1]["content"]
 
 
-def _as_plain_text(rows: Rows) -> Rows:
-    return [{"prompt": f"{_text(row)}\nAnswer:"} for row in rows]
-
-
 def _five_in_one(rows: Rows) -> Rows:
     texts = ("\n\n".join(map(_text, rows[start : start + 5])) for start in range(0, len(rows), 5))
     return [{"prompt": [{"role": "user", "content": text}]} for text in texts]
@@ -71,106 +64,77 @@ def _first_words(rows: Rows) -> Rows:
     return [{"prompt": " ".join(_text(row).split()[:6])} for row in rows]
 
 
-LONG = Workload("xquad_en.jsonl", 190, 16, {"num_generations": 8, "max_completion_length": 64})
-SHORT = Workload("gsm8k.jsonl", 55, 16, {"num_generations": 8, "max_completion_length": 128})
+def _with_pictures(rows: Rows) -> Rows:
+    """The run draws a picture from each seed."""
+    question = [{"role": "user", "content": "Describe the picture."}]
+    return [{"prompt": question, "image": seed} for seed in range(len(rows[:100]))]
+
+
+def _groups(size: int, tokens: int) -> dict[str, Any]:
+    return {"num_generations": size, "max_completion_length": tokens}
+
+
+LONG = Workload("xquad_en.jsonl", 190, 16, _groups(8, 64))
+SHORT = Workload("gsm8k.jsonl", 55, 16, _groups(8, 128))
 PAIRS = Workload("preferences.jsonl", 110, 8, {"max_length": None})
-LARGE = replace(LONG, rows_per_step=8, rewrite=_five_in_one)
-SMALL = Workload("gsm8k.jsonl", 55, 4, {"num_generations": 2, "max_completion_length": 8}, _first_words)
-PLAIN = replace(LONG, rewrite=_as_plain_text)
-FEW_SHOT = Workload("gsm8k.jsonl", 55, 16, {"num_generations": 4, "max_completion_length": 64}, _after_examples)
-# The least there is to gain: little to share, and no padding.
-LONG_COMPLETIONS = Workload(
-    "gsm8k.jsonl",
-    55,
-    2,
-    {"num_generations": 2, "max_completion_length": 512, "generation_kwargs": {"min_new_tokens": 512}},
-)
+ONE_GROUP = replace(LONG, rows_per_step=8)
+FEW_SHOT = Workload("gsm8k.jsonl", 55, 8, _groups(4, 64), _after_examples)
+PICTURES = Workload("gsm8k.jsonl", 55, 8, _groups(8, 32), _with_pictures)
+AGENT = Workload("gsm8k.jsonl", 55, 8, _groups(8, 1024))
+LARGE = Workload("xquad_en.jsonl", 190, 32, _groups(8, 256), _five_in_one)
+TINY = Workload("gsm8k.jsonl", 55, 4, _groups(2, 8), _first_words)
+ENDLESS = Workload("gsm8k.jsonl", 55, 16, _groups(8, 2000) | {"generation_kwargs": {"min_new_tokens": 2000}})
 
 
 @dataclass(frozen=True)
 class Side:
     package: str
-    batch: int
-    forks_head: bool = False
     config: dict[str, Any] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        name = f"{self.package}{' with our LM head' if self.forks_head else ''}"
-        return ", ".join([name, f"batch {self.batch}", *(f"`{key}={value}`" for key, value in self.config.items())])
-
-
-def upstream(batch: int, forks_head: bool = False, **config: Any) -> Side:
-    return Side("upstream", batch, forks_head, config)
-
-
-def fork(batch: int, **config: Any) -> Side:
-    return Side("fork", batch, config=config)
 
 
 @dataclass(frozen=True)
 class Case:
     workload: Workload
-    sides: list[Side]  # the first is the baseline
+    batch: int = 8
     trainer: str = "grpo"
-    settings: dict[str, Any] = field(default_factory=FASTEST_SETTINGS.copy)  # for every side
-    task: str = "train"  # or "evaluate", "roll out", "prepare", "save", or "train by length", which sorts the pairs
-    prompts: int = 2  # of one evaluation or rollout
-    processes: int = 1
-    groups_with_signal: int | None = None  # in each step; the others get equal rewards
+    task: str = "train"  # or "evaluate", or "roll out"
+    model: str = "text"  # or "hybrid", "images" or "tiny"
     lora: dict[str, Any] | None = None
-    has_reward_model: bool = False
-    model: str | None = None  # in place of the run's
+    has_tools: bool = False
+    baseline: Side = Side("upstream")
+    against: Side = Side("fork")
+    steps: int | None = None  # in place of the run's
+
+    @property
+    def has_fused_head(self) -> bool:
+        return self.trainer != "reward" and self.task != "roll out" and self.model != "tiny"
 
 
-CONTINUOUS = {"use_transformers_continuous_batching": True, "bf16": False}  # upstream fails with `bf16=True`
-SKIPPING_OFF_AND_ON = [fork(8, skip_zero_advantage=False), fork(8)]
-SIXTEEN = replace(SHORT, config=SHORT.config | {"num_generations": 16})
-TWO = replace(SHORT, config=SHORT.config | {"num_generations": 2})
 CLI_LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "task_type": "CAUSAL_LM"}  # what `--use_peft` gives
-GPT2 = "openai-community/gpt2"
+FASTEST = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "activation_checkpointing": False}
+STATIC = {"cache_implementation": "static"}
 
-CASES = {
-    "long": Case(LONG, [upstream(1), fork(1), fork(8)]),
-    "short": Case(SHORT, [upstream(1), fork(1), fork(8)]),
-    "long-defaults": Case(LONG, [upstream(8), fork(8)], settings={}),
-    "short-defaults": Case(SHORT, [upstream(8), fork(8)], settings={}),
-    "long-batch-1": Case(LONG, [upstream(1), fork(1)], settings={}),
-    "long-peft": Case(LONG, [upstream(8), fork(8)], settings={}, lora=CLI_LORA),
-    "few-shot": Case(FEW_SHOT, [upstream(8), fork(8)], settings={}),
-    "dpo": Case(PAIRS, [upstream(8), fork(8)], "dpo", settings={}),
-    "long-same-head": Case(LONG, [upstream(8, forks_head=True), fork(8)]),
-    "short-same-head": Case(SHORT, [upstream(8, forks_head=True), fork(8)]),
-    "long-rloo": Case(LONG, [upstream(1), fork(8)], "rloo"),
-    "short-rloo": Case(SHORT, [upstream(1), fork(8)], "rloo"),
-    "long-reference": Case(LONG, [upstream(1), fork(8)], settings=FASTEST_SETTINGS | {"beta": 0.04}),
-    "long-reward-model": Case(LONG, [upstream(1), fork(8)], has_reward_model=True),
-    "long-lora": Case(LONG, [upstream(1), fork(8)], lora=CLI_LORA | {"lora_dropout": 0.0}),
-    "long-lora-dropout": Case(LONG, [upstream(1), fork(1)], lora=CLI_LORA),
-    "long-gpt2": Case(
-        PLAIN, [upstream(1), fork(8)], settings=FASTEST_SETTINGS | {"disable_dropout": True}, model=GPT2
-    ),
-    "large": Case(LARGE, [upstream(1), fork(8)]),
-    "small": Case(SMALL, [upstream(4), fork(4)]),
-    "long-two-processes": Case(LONG, [upstream(1), fork(8)], processes=2),
-    "rollout-long": Case(LONG, [upstream(16), upstream(16, **CONTINUOUS), fork(16)], task="roll out"),
-    "rollout-short": Case(SHORT, [upstream(16), upstream(16, **CONTINUOUS), fork(16)], task="roll out"),
-    "rollout-2-generations": Case(TWO, [upstream(16), fork(16)], task="roll out", prompts=8),
-    "rollout-16-generations": Case(SIXTEEN, [upstream(16), fork(16)], task="roll out", prompts=1),
-    "rollout-512-tokens": Case(LONG_COMPLETIONS, [upstream(2), fork(2)], task="roll out", prompts=1),
-    "rollout-20-prompts": Case(LONG, [upstream(16), fork(16)], task="roll out", prompts=20),
-    "evaluation-long": Case(LONG, [upstream(16), fork(16)], task="evaluate"),
-    "evaluation-short": Case(SHORT, [upstream(16), fork(16)], task="evaluate"),
-    "evaluation-16-to-2": Case(
-        LONG, [fork(16, num_generations_eval=16), fork(16, num_generations_eval=2)], task="evaluate", prompts=8
-    ),
-    "flat-long": Case(replace(LONG, rows_per_step=32), SKIPPING_OFF_AND_ON, groups_with_signal=1),
-    "flat-short": Case(replace(SHORT, rows_per_step=32), SKIPPING_OFF_AND_ON, groups_with_signal=1),
-    "flat-none": Case(LONG, SKIPPING_OFF_AND_ON),
-    "pairs": Case(PAIRS, [upstream(1), fork(1), fork(4)], "reward"),
-    "pairs-by-length": Case(PAIRS, [upstream(1), upstream(2), fork(4)], "reward", task="train by length"),
-    "pairs-defaults": Case(PAIRS, [upstream(8), fork(8)], "reward", settings={}),
-    "checkpoint": Case(SMALL, [upstream(4), fork(4)], settings={"num_iterations": 2}, task="save"),
-    "pairs-preparation": Case(
-        PAIRS, [upstream(8), upstream(8, dataset_num_proc=2), fork(8)], "reward", task="prepare"
-    ),
+MAIN_CASES = {
+    "long": Case(LONG),
+    "short": Case(SHORT),
+    "batch-1": Case(LONG, batch=1),
+    "lora": Case(LONG, lora=CLI_LORA),
+    "few-shot": Case(FEW_SHOT),
+    "hybrid": Case(ONE_GROUP, model="hybrid"),
+    "images": Case(PICTURES, model="images"),
+    "tools": Case(AGENT, has_tools=True),
+    "rloo": Case(ONE_GROUP, trainer="rloo"),
+    "evaluation": Case(LONG, batch=16, task="evaluate"),
+    "reward": Case(PAIRS, trainer="reward"),
+    "dpo": Case(replace(PAIRS, rows_per_step=4), batch=4, trainer="dpo"),
+    "fastest": Case(ONE_GROUP, baseline=Side("upstream", FASTEST | {"batch": 1}), against=Side("fork", FASTEST)),
+    "noise": Case(LONG, batch=16, task="evaluate", against=Side("upstream")),
+}
+CASES = MAIN_CASES | {
+    "large": Case(LARGE),
+    "batch-1-lora": Case(LONG, batch=1, lora=CLI_LORA),
+    "compiled-peer": Case(LONG, 16, task="roll out", baseline=Side("upstream", FASTEST | STATIC), against=Side("fork", FASTEST)),
+    "compiled": Case(LONG, 16, task="roll out", against=Side("fork", STATIC)),
+    "tiny-endless": Case(ENDLESS, 16, task="roll out", model="tiny"),
+    "tiny-steps": Case(TINY, batch=4, model="tiny", steps=1000),
 }

@@ -1,6 +1,5 @@
 """Times whole `trl` commands, from the start of Python to the saved model."""
 
-import argparse
 import os
 import subprocess
 import sys
@@ -42,7 +41,7 @@ def _time_once(arguments: list[str], package_folder: Path) -> dict[str, float]:
     return {"step": seconds, "peak_memory": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)}
 
 
-def time_command(name: str, package_folders: list[Path], options: argparse.Namespace) -> list[Steps]:
-    arguments = [*COMMANDS[name].split(), "--model_name_or_path", options.model]
-    rounds = [[_time_once(arguments, folder) for folder in package_folders] for _ in range(1 + options.steps)]
+def time_command(name: str, package_folders: list[Path], model: str, runs: int) -> list[Steps]:
+    arguments = [*COMMANDS[name].split(), "--model_name_or_path", model]
+    rounds = [[_time_once(arguments, folder) for folder in package_folders] for _ in range(1 + runs)]
     return [list(runs) for runs in zip(*rounds[1:], strict=True)]  # the first round fills the caches

@@ -3,115 +3,114 @@
 import argparse
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from scripts.series.checkout import Checkout
+from scripts.series.upstream import Upstream
 
 from . import ROOT
-from .cases import CASES, Case
+from .cases import CASES, LONG, MAIN_CASES, PAIRS, SHORT, Case, Side
 from .commands import COMMANDS, time_command
-from .random_model import save_random_model
+from .models import prepare_model
 from .table import Steps, print_comparison, print_heading
 
 
 DEFAULT_DATA = ROOT.parent / "shared" / "data"
 
 
+class RunEnded(Exception):
+    pass
+
+
 class TimedRun:
-    """Processes of its own, so that its peak memory is its own. They are idle between steps."""
+    """A process of its own, so that its peak memory is its own. It is idle between steps."""
 
-    def __init__(self, stack: ExitStack, package_folder: Path, job: dict[str, Any], processes: int) -> None:
-        self.log = stack.enter_context(tempfile.TemporaryFile("w+"))
-        self.processes = [
-            subprocess.Popen(
-                [sys.executable, Path(__file__).with_name("timed_run.py")],
-                env=os.environ | {"PYTHONPATH": str(package_folder)} | variables,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self.log,
-                text=True,
-            )
-            for variables in launch_variables(processes)
-        ]
-        for process in self.processes:
-            stack.callback(process.communicate)
-            stack.callback(process.kill)
-        imported = Path(self.ask(job)[0]["package"])
-        if not imported.is_relative_to(package_folder):
-            sys.exit(f"error: expected to time the trl in {package_folder}, but Python imported {imported}.")
+    def __init__(self, package_folder: Path) -> None:
+        self.package_folder, self.log = package_folder, tempfile.TemporaryFile("w+")
+        self.process: Any = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("timed_run.py")],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(package_folder), os.environ.get("PYTHONPATH", "")])},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            text=True,
+        )
 
-    def ask(self, request: dict[str, Any]) -> list[dict[str, Any]]:
-        for process in self.processes:
-            print(json.dumps(request), file=process.stdin, flush=True)
-        answers = [process.stdout.readline() for process in self.processes if process.stdout]
-        if not all(answers):
+    def wait_for_imports(self) -> None:
+        imported = Path(self.answer()["package"])
+        if not imported.is_relative_to(self.package_folder):
+            sys.exit(f"error: expected to time the trl in {self.package_folder}, but Python imported {imported}.")
+
+    def ask(self, request: Any) -> None:
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+
+    def answer(self) -> dict[str, Any]:
+        if not (line := self.process.stdout.readline()):
             self.log.seek(0)
-            sys.exit(f"{self.log.read()[-3000:]}\nerror: a training process has ended.")
-        return list(map(json.loads, answers))
+            raise RunEnded(self.log.read()[-3000:])
+        return json.loads(line)
 
-    def step(self, to_repeat: dict[str, Any]) -> dict[str, Any]:
-        """The first process's times, with the tokens and the memory of all."""
-        answers = self.ask(to_repeat)
-        totals = {key: sum(answer.get(key, 0) for answer in answers) for key in ("tokens", "peak_memory")}
-        completions = {prompt: ids for answer in answers for prompt, ids in answer["completions"].items()}
-        return answers[0] | totals | {"completions": completions}
-
-
-def launch_variables(processes: int) -> list[dict[str, str]]:
-    if processes == 1:
-        return [{}]
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": processes}
-    shared["OMP_NUM_THREADS"] = max((os.cpu_count() or 1) // processes, 1)
-    each = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(processes)]
-    return [{name: str(value) for name, value in variables.items()} for variables in each]
+    def stop(self) -> list[str]:
+        """What it has logged of falling back."""
+        self.process.kill()
+        self.process.communicate()
+        with self.log:
+            self.log.seek(0)
+            return [line.strip() for line in self.log if ", because " in line]
 
 
-def measure(case: Case, packages: dict[str, Path], options: argparse.Namespace) -> list[Steps]:
-    turns = 2 if case.task == "prepare" else 1 + options.steps  # one preparation takes up to a minute
-    job = {
-        "trainer": case.trainer,
-        "task": case.task,
-        "model": case.model or options.model,
-        "lora": case.lora,
-        "has_reward_model": case.has_reward_model,
-        "rows": case.workload.rows(options.data),
-    }
-    with ExitStack() as stack:
-        runs = []
-        for side in case.sides:
-            config = case.settings | case.workload.config
-            config |= {
-                "per_device_train_batch_size": side.batch,
-                "gradient_accumulation_steps": case.workload.rows_per_step // side.batch // case.processes,
-                "per_device_eval_batch_size": side.batch,
-                "max_steps": turns,
-            }
-            side_job = job | {"config": config | side.config | options.config, "forks_head": side.forks_head}
-            side_job |= {"prompts": case.prompts, "groups_with_signal": case.groups_with_signal}
-            runs.append(TimedRun(stack, packages[side.package], side_job, case.processes))
-        rounds = []
-        for _ in range(turns):
-            baseline = runs[0].step({})
-            rounds.append([baseline, *(run.step(baseline["completions"]) for run in runs[1:])])
-    return [list(steps) for steps in zip(*rounds[1:], strict=True)]  # the first round warms up
+def sides_of(case: Case) -> list[tuple[Side, bool]]:
+    """Each with whether it is given our head. On a GPU, upstream's own head is the one that the fork uses."""
+    compares_heads = case.has_fused_head and case.against.package == "fork" and not torch.cuda.is_available()
+    return [(case.baseline, False), (case.against, False), *[(case.baseline, True)] * compares_heads]
+
+
+def started(names: list[str], packages: dict[str, Path]) -> Iterator[tuple[str, list[TimedRun]]]:
+    """Importing takes longer than a GPU's steps, so as many processes as there are cores do it at once."""
+    wave: dict[str, list[TimedRun]] = {}
+    for name in names:
+        wave[name] = [TimedRun(packages[side.package]) for side, _ in sides_of(CASES[name])]
+        runs = [run for own in wave.values() for run in own]
+        if len(runs) >= min(os.cpu_count() or 1, 16) or name == names[-1]:
+            for run in runs:
+                run.wait_for_imports()
+            yield from wave.items()
+            wave = {}
+
+
+def measure(case: Case, runs: list[TimedRun], model: str, options: argparse.Namespace) -> list[Steps]:
+    turns, rows = 1 + (case.steps or options.steps), case.workload.rows(options.data)
+    job = {"trainer": case.trainer, "task": case.task, "model": model, "lora": case.lora, "has_tools": case.has_tools}
+    for run, (side, forks_head) in zip(runs, sides_of(case), strict=True):
+        config = case.workload.config | side.config | options.config
+        batch = config.pop("batch", case.batch)
+        config |= {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch, "max_steps": turns}
+        config["gradient_accumulation_steps"] = case.workload.rows_per_step // batch
+        run.ask(job | {"rows": rows, "config": config, "forks_head": forks_head})
+    for run in runs:
+        run.answer()
+    steps: dict[TimedRun, list[Any]] = {run: [] for run in runs}
+    for turn in range(turns):
+        completions: list[Any] = []
+        for run in [runs[turn % 2], *runs[2:], runs[1 - turn % 2]]:
+            run.ask(completions)
+            steps[run].append(run.answer())
+            completions = steps[run][-1].pop("completions")
+    return [own[1:] for own in steps.values()]  # the first round warms up
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=[*CASES, *COMMANDS, "all"], default=["long", "short"])
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--random-layers", type=int, help="in place of --model, a Llama with random weights")
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, *COMMANDS], default=list(MAIN_CASES))
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one to warm up")
+    parser.add_argument("--size", choices=["tiny", "small", "large"], default="small", help="only small needs a hub")
+    parser.add_argument("--model", help="in place of the model that --size gives for text")
     parser.add_argument("--config", type=json.loads, default={}, help="trainer settings for every side, as JSON")
     parser.add_argument(
         "--data",
@@ -122,38 +121,36 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
-    if "all" in options.cases:
-        options.cases = [*CASES, *COMMANDS]
-    for file in {CASES[name].workload.file for name in options.cases if name in CASES}:
-        if options.data is not None and not (options.data / file).is_file():
-            parser.error(f"{options.data} has no {file}")
+    for workload in (LONG, SHORT, PAIRS):
+        if options.data is not None and not (options.data / workload.file).is_file():
+            parser.error(f"{options.data} has no {workload.file}")
     return options
 
 
 def main() -> None:
-    options = parse_options()
-    model = f"{options.random_layers} random layers" if options.random_layers else options.model
+    options, notes, has_failed = parse_options(), [], False
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
-    print(f"{model} on {device}, {options.steps} timed steps, prompts from {options.data or 'a generator'}\n")
+    print(f"{options.size} models on {device}, {options.steps} timed steps, text from {options.data or 'a generator'}\n")
     print_heading()
     with tempfile.TemporaryDirectory() as folder:
-        packages = {"upstream": Path(folder), "fork": ROOT}
-        Checkout(ROOT).upstream.extract(packages["upstream"])
-        if options.random_layers:
-            options.model = str(Path(folder, "model"))
-            texts = (
-                str(row)
-                for name in sorted(CASES.keys() & options.cases)
-                for row in CASES[name].workload.rows(options.data)
-            )
-            save_random_model(Path(options.model), texts, options.random_layers)
-        for name in options.cases:
-            if name in COMMANDS:
-                sides, results = list(packages), time_command(name, list(packages.values()), options)
-            else:
-                sides, results = list(map(str, CASES[name].sides)), measure(CASES[name], packages, options)
-            for side, steps in zip(sides[1:], results[1:], strict=True):
-                print_comparison(name, sides[0], side, results[0], steps)
+        packages = {"upstream": Path(folder, "upstream"), "fork": ROOT}
+        Upstream(ROOT / "upstream.txt", cache=ROOT / ".series").extract(packages["upstream"])
+        texts = [str(row) for workload in (LONG, SHORT, PAIRS) for row in workload.rows(options.data)]
+        models = {"text": options.model} if options.model else {}
+        for kind in {CASES[name].model if name in CASES else "text" for name in options.cases} - models.keys():
+            models[kind] = prepare_model(kind, options.size, Path(folder, kind), texts)
+        for name, runs in started([name for name in options.cases if name in CASES], packages):
+            try:
+                print_comparison(name, *measure(CASES[name], runs, models[CASES[name].model], options))
+            except RunEnded as error:
+                notes.append(f"{name} failed:\n{error}")
+                has_failed = True
+            finally:
+                notes += [f"{name}: {line}" for run in runs for line in run.stop()]
+        for name in filter(COMMANDS.get, options.cases):
+            print_comparison(name, *time_command(name, list(packages.values()), models["text"], options.steps))
+    print("", *notes, sep="\n")
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """One side of a comparison: runs whichever `trl` is on the path, and times each step.
 
 The first line of input describes the run. Each further line asks for a step, which is answered by a line of JSON.
-It holds the baseline's completions of that step, which the fork is made to repeat.
+It holds the completions of the side that went first in that step, which this one is made to repeat.
 """
 
 import json
@@ -13,22 +13,32 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from importlib.resources import files
+from importlib.util import find_spec
 from typing import Any, TextIO
 from unittest.mock import patch
 
-import pyarrow.compute as pc
+import numpy as np
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification, TrainerCallback
+from transformers import AutoProcessor, AutoTokenizer, CompileConfig, TrainerCallback
 
 import trl
 import trl.trainer.utils
 
 
-PREPARED_PAIRS = 50_000
+TRAINERS = {
+    "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
+    "rloo": (trl.RLOOTrainer, trl.RLOOConfig),
+    "reward": (trl.RewardTrainer, trl.RewardConfig),
+    "dpo": (trl.DPOTrainer, trl.DPOConfig),
+}
+TOOL_CALLS = 2
+Completions = list[list[int]]
 
 
 def clock() -> float:
@@ -43,65 +53,67 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-class StepRecorder:
+class StepRecorder(TrainerCallback):
     def __init__(self, answers: TextIO) -> None:
         self.answers = answers
-        self.rows_with_signal = sys.maxsize
-        self.tokens_read = 0  # of the pairs that were fetched for the next step
         self.step: dict[str, float] = defaultdict(float)
-        self.to_repeat: dict[str, list[list[int]]] = {}  # by prompt
-        self.completions: dict[str, list[list[int]]] = defaultdict(list)
+        self.to_repeat: list[Completions] = []  # by turn
+        self.completions: list[Completions] = []
 
     def answer(self, **fields: Any) -> None:
         print(json.dumps(fields), file=self.answers, flush=True)
 
-    def ready(self) -> None:
-        self.answer(package=trl.__file__)
-
-    def begin(self) -> None:
-        if not (line := sys.stdin.readline()):
-            sys.exit()
-        self.to_repeat = json.loads(line)
-        self.completions.clear()
-        self.step.clear()
-        self.step["tokens"] = self.tokens_read
-        self.started = clock()
-
-    def end(self) -> None:
-        self.step["step"] = clock() - self.started
-        self.step["training"] = self.step["step"] - self.step.get("rollout", 0)
-
-    def report(self, **fields: Any) -> None:
-        self.answer(**self.step, **fields, completions=self.completions, peak_memory=peak_memory())
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        started = clock()
-        yield
-        self.step[name] += clock() - started
-
-    def reward(self, completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-        """A hash of the tokens, so that rewards vary within a group."""
-        hashes = [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
-        return [reward if row < self.rows_with_signal else 0.0 for row, reward in enumerate(hashes)]
-
-
-class TrainingSteps(TrainerCallback):
-    def __init__(self, recorder: StepRecorder) -> None:
-        self.recorder = recorder
-
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.recorder.ready()
+        self.answer()
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.recorder.begin()
+        if not (line := sys.stdin.readline()):
+            sys.exit()
+        self.to_repeat, self.completions = json.loads(line), []
+        self.step.clear()
+        self.started = clock()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.recorder.end()
+        self.step["step"] = clock() - self.started
 
     def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:  # type: ignore[override]
         if "grad_norm" in logs:
-            self.recorder.report(grad_norm=logs["grad_norm"], computed=logs.get("sharing/computed_fraction", 1.0))
+            self.report(logs)
+
+    def report(self, logs: dict[str, float]) -> None:
+        logs = {key.removeprefix("eval_"): value for key, value in logs.items()}
+        figures = {key: logs[key] for key in ("grad_norm", "sharing/computed_fraction") if key in logs}
+        self.answer(**self.step, **figures, completions=self.completions, peak_memory=peak_memory())
+
+    @contextmanager
+    def rollout(self) -> Iterator[None]:
+        started = clock()
+        yield
+        self.step["rollout"] += clock() - started
+
+
+def hash_reward(completion_ids: Completions, **kwargs: Any) -> list[float]:
+    """So that rewards vary within a group."""
+    return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
+
+
+def read_page(number: int) -> str:
+    """
+    Reads a page of the book.
+
+    Args:
+        number: The page's number.
+    """
+    return f"Page {number}: " + "the farmer carried three green apples to the old market near the river. " * 3
+
+
+def agents_turn(tokenizer: Any, turn: int, rows: int) -> Completions:
+    """A small model calls no tool by itself."""
+    calls = (json.dumps({"name": "read_page", "arguments": {"number": 10 * turn + row}}) for row in range(rows))
+    replies = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+    if turn == TOOL_CALLS:
+        replies = [f"The answer is {row}." for row in range(rows)]
+    return tokenizer([reply + tokenizer.eos_token for reply in replies], add_special_tokens=False)["input_ids"]
 
 
 def give_upstream_the_forks_head() -> None:
@@ -110,21 +122,22 @@ def give_upstream_the_forks_head() -> None:
 
 
 @contextmanager
-def repeating(recorder: StepRecorder, prompts: list[Any]) -> Iterator[None]:
-    """The fork's loop draws other samples from a seed. Let it draw, then give it the baseline's tokens instead."""
-    try:
-        from trl.generation import loop
-    except ImportError:  # upstream
-        yield
+def repeating(completions: Completions, device: torch.device) -> Iterator[None]:
+    """The two loops draw other samples from a seed. Let each draw, then give it these tokens instead."""
+    columns = iter(pad_sequence(list(map(torch.tensor, completions))).to(device))
+    multinomial = torch.multinomial
+    if not find_spec("trl.prefix"):  # upstream
+        with patch("torch.multinomial", lambda *args, **kw: multinomial(*args, **kw).copy_(next(columns)[:, None])):
+            yield
         return
+
+    from trl.generation import loop
+
     next_scores, draw = loop.next_scores, loop.draw
     wanted: list[torch.Tensor] = []
-    if recorder.to_repeat:
-        completions = [torch.tensor(recorder.to_repeat[str(prompt)].pop(0)) for prompt in prompts]
-        columns = iter(pad_sequence(completions).to("cuda" if torch.cuda.is_available() else "cpu"))
 
     def noting_the_rows(processors: Any, sequences: Any, rows: torch.Tensor, logits: Any) -> torch.Tensor:
-        if recorder.to_repeat and (column := next(columns, None)) is not None:
+        if (column := next(columns, None)) is not None:  # on a GPU, the loop notices the end a few tokens late
             wanted.append(column[rows])
         return next_scores(processors, sequences, rows, logits)
 
@@ -136,69 +149,47 @@ def repeating(recorder: StepRecorder, prompts: list[Any]) -> Iterator[None]:
         yield
 
 
-def timed_trainer_class(recorder: StepRecorder, trainer_class: Any) -> Any:
-    class TimedPolicyTrainer(trainer_class):
-        def _generate(self, prompts: list[Any]) -> Any:
-            with repeating(recorder, prompts), recorder.phase("rollout"):
-                output = super()._generate(prompts)
-            for prompt, ids in zip(prompts, output[1], strict=True):
-                recorder.completions[str(prompt)].append(ids)
-                recorder.step["tokens"] += len(ids)
+def timed_rollouts(recorder: StepRecorder, trainer_class: Any, has_tools: bool, generates: bool) -> Any:
+    is_grpo = trainer_class is trl.GRPOTrainer
+
+    class TimedTrainer(trainer_class):
+        def _generate_single_turn(self, prompt_ids: Completions, *args: Any) -> Any:
+            turn = len(recorder.completions)
+            given = recorder.to_repeat[turn] if recorder.to_repeat else None
+            if has_tools:
+                given = agents_turn(self.processing_class, turn, len(prompt_ids))
+            output: Any = (given, None, None) if is_grpo else given
+            if generates:
+                with repeating(given, self.args.device) if given else nullcontext(), recorder.rollout():
+                    output = super()._generate_single_turn(prompt_ids, *args)
+            recorder.completions.append(output[0] if is_grpo else output)
+            if given and recorder.completions[-1] != given:
+                raise RuntimeError("The sides' completions differ, so their times cannot be compared.")
             return output
 
-    class TimedPairTrainer(trainer_class):
-        def get_batch_samples(self, *args: Any) -> Any:
-            samples = super().get_batch_samples(*args)
-            recorder.tokens_read = sum(int(batch["attention_mask"].sum()) for batch in samples[0])
-            return samples
-
-    return TimedPairTrainer if trainer_class in (trl.RewardTrainer, trl.DPOTrainer) else TimedPolicyTrainer
+    return TimedTrainer
 
 
-def sorted_by_length(trainer: Any) -> Dataset:
-    """The pairs of the timed steps in order of length, which is the best that length grouping can do."""
-    args, pairs = trainer.args, trainer.train_dataset
-    step = args.per_device_train_batch_size * args.gradient_accumulation_steps
-    lengths = [max(len(pair["chosen_ids"]), len(pair["rejected_ids"])) for pair in pairs]
-    return pairs.select([*range(step), *sorted(range(step, step * args.max_steps), key=lengths.__getitem__)])
-
-
-def time_batches(recorder: StepRecorder, trainer: Any, task: str, prompts: int) -> None:
-    recorder.ready()
+def time_batches(recorder: StepRecorder, trainer: Any, task: str) -> None:
+    prompts = trainer.args.per_device_eval_batch_size // trainer.num_generations
+    if trainer.args.cache_implementation == "static":  # transformers compiles by itself only on accelerators
+        trainer.generation_config.compile_config = CompileConfig()
+        trainer.generation_config.compile_config._compile_all_devices = True
+    recorder.on_train_begin()
     for turn in range(trainer.args.max_steps):
-        batch = trainer.train_dataset.select(range(turn * prompts, (turn + 1) * prompts if turn else 1))
-        recorder.begin()
+        start = turn * prompts if task == "evaluate" else 0  # other lengths would be compiled anew
+        batch, logs = trainer.train_dataset.select(range(start, start + prompts)), {}
+        recorder.on_step_begin()
         if task == "evaluate":
-            trainer.evaluate(batch)
+            logs = trainer.evaluate(batch)
         else:
             trainer._generate([prompt for prompt in batch["prompt"] for _ in range(trainer.num_generations)])
-        recorder.end()
-        recorder.report()
+        recorder.on_step_end()
+        recorder.report(logs)
 
 
-def time_preparation(recorder: StepRecorder, trainer: Any, rows: list[dict[str, Any]]) -> None:
-    recorder.ready()
-    for count in (len(rows), PREPARED_PAIRS):
-        pairs = Dataset.from_list([rows[index % len(rows)] for index in range(count)])
-        recorder.begin()
-        pairs = trainer._prepare_dataset(pairs, trainer.processing_class, trainer.args, "train")
-        recorder.end()
-        tables = pairs.with_format("arrow").iter(1000)
-        tokens = sum(len(pc.list_flatten(table[side])) for table in tables for side in ("chosen_ids", "rejected_ids"))
-        recorder.report(tokens=tokens)
-
-
-def time_saving(recorder: StepRecorder, trainer: Any) -> None:
-    """In the middle of a generation batch, where the fork also saves the completions."""
-    turns, trainer.args.max_steps = trainer.args.max_steps, 1
-    trainer.remove_callback(TrainingSteps)
-    trainer.train()
-    recorder.ready()
-    for _ in range(turns):
-        recorder.begin()
-        trainer._save_checkpoint(trainer.model, None)
-        recorder.end()
-        recorder.report()
+def picture(seed: int) -> Image.Image:
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (16, 16, 3), np.uint8)).resize((512, 512))
 
 
 def run(
@@ -208,37 +199,30 @@ def run(
     model: str,
     rows: list[dict[str, Any]],
     config: dict[str, Any],
-    forks_head: bool,
-    prompts: int,
-    groups_with_signal: int | None,
     lora: dict[str, Any] | None,
-    has_reward_model: bool,
+    has_tools: bool,
+    forks_head: bool,
 ) -> None:
-    trainer_class, config_class = {
-        "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
-        "rloo": (trl.RLOOTrainer, trl.RLOOConfig),
-        "reward": (trl.RewardTrainer, trl.RewardConfig),
-        "dpo": (trl.DPOTrainer, trl.DPOConfig),
-    }[trainer]
-    has_pairs = trainer in ("reward", "dpo")
-    in_order: Any = {"train_sampling_strategy": "sequential"} if has_pairs else {"shuffle_dataset": False}
-    if groups_with_signal is not None:
-        recorder.rows_with_signal = groups_with_signal * config["num_generations"]
-    if forks_head and not torch.cuda.is_available():
+    trainer_class, config_class = TRAINERS[trainer]
+    extras: dict[str, Any] = {"peft_config": LoraConfig(**lora) if lora else None, "callbacks": [recorder]}
+    if trainer in ("reward", "dpo"):
+        config["train_sampling_strategy"] = "sequential"
+    else:
+        config["shuffle_dataset"], extras["reward_funcs"] = False, hash_reward
+        trainer_class = timed_rollouts(recorder, trainer_class, has_tools, generates=not forks_head)
+    if has_tools:
+        template = files("trl").joinpath("chat_templates/qwen3.jinja").read_text()
+        tokenizer = AutoTokenizer.from_pretrained(model, chat_template=template, padding_side="left")
+        extras |= {"tools": [read_page], "processing_class": tokenizer}
+    if "image" in rows[0]:
+        rows = [row | {"image": picture(row["image"])} for row in rows]
+        extras["processing_class"] = AutoProcessor.from_pretrained(model, do_image_splitting=False, padding_side="left")
+    if forks_head:
         give_upstream_the_forks_head()
+    if "activation_checkpointing" in config.keys() - config_class.__dataclass_fields__:  # an older transformers
+        config["gradient_checkpointing"] = config.pop("activation_checkpointing")
 
-    extras: dict[str, Any] = {
-        "peft_config": LoraConfig(**lora) if lora else None,
-        "callbacks": [TrainingSteps(recorder)],
-    }
     torch.manual_seed(0)  # for new heads and adapters
-    if has_reward_model:
-        extras["reward_funcs"] = AutoModelForSequenceClassification.from_pretrained(
-            model, num_labels=1, dtype="bfloat16"
-        )
-    elif not has_pairs:
-        extras["reward_funcs"] = recorder.reward
-
     with tempfile.TemporaryDirectory() as output_dir:
         args = config_class(
             output_dir=output_dir,
@@ -248,26 +232,17 @@ def run(
             logging_steps=1,
             save_strategy="no",
             report_to="none",
-            ddp_backend="gloo" if "RANK" in os.environ and not torch.cuda.is_available() else None,
-            **in_order,
             **config,
         )
-        timed = timed_trainer_class(recorder, trainer_class)(
-            model=model, args=args, train_dataset=Dataset.from_list(rows), **extras
-        )
-        if task in ("evaluate", "roll out"):
-            time_batches(recorder, timed, task, prompts)
-        elif task == "prepare":
-            time_preparation(recorder, timed, rows)
-        elif task == "save":
-            time_saving(recorder, timed)
-        else:
-            if task == "train by length":
-                timed.train_dataset = sorted_by_length(timed)
+        timed = trainer_class(model=model, args=args, train_dataset=Dataset.from_list(rows), **extras)
+        if task == "train":
             timed.train()
+        else:
+            time_batches(recorder, timed, task)
 
 
 if __name__ == "__main__":
-    answers = os.fdopen(os.dup(1), "w")
+    steps = StepRecorder(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # the trainer's own output goes to the log
-    run(StepRecorder(answers), **json.loads(sys.stdin.readline()))
+    steps.answer(package=trl.__file__)
+    run(steps, **json.loads(sys.stdin.readline()))

@@ -83,7 +83,7 @@ def tree_error(model):
 
 
 @torch.no_grad()
-def rollout_error(model, is_grouped, **settings):
+def rollout_error(model, way, **settings):
     """Of the log-probabilities that the loop draws from, when it is made to draw the rows' own completions."""
     rows, drawn_from = _rows(), defaultdict(list)
     width = max(len(prompt) for prompt, _ in rows)
@@ -101,7 +101,7 @@ def rollout_error(model, is_grouped, **settings):
     )
     with patch.object(loop, "next_scores", scripted):
         inputs = {"input_ids": ids, "attention_mask": (ids != PAD).long()}
-        model.generate(**inputs, generation_config=config, custom_generate=loop.Loop(is_grouped))
+        model.generate(**inputs, generation_config=config, custom_generate=way)
     expected = torch.cat([_alone(model, prompt + ending)[len(prompt) - 1 :] for prompt, ending in rows])
     actual = torch.stack([each for row, (_, ending) in enumerate(rows) for each in drawn_from[row][: len(ending) + 1]])
     is_allowed = expected > -1e30
@@ -136,7 +136,7 @@ def tree_fault(model):
 def rollout_fault(model, has_tree):
     try:
         with patch.object(loop, "SHARED_PREFIXES", {model.config.model_type} if has_tree else set()):
-            error = max(rollout_error(model, is_grouped) for is_grouped in {False, loop.takes_grouped_cache(model)})
+            error = max(rollout_error(model, loop.Loop(each)) for each in {False, loop.takes_grouped_cache(model)})
     except Exception:
         return "its cache cannot be forked and cut, or it needs inputs of its own"
     return None if error < 1e-3 else "its results differ in a padded batch with a cache"

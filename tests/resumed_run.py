@@ -30,7 +30,7 @@ def run(kind, model, folder, resume=None, stream=False, lora=False, trainer_clas
     else:
         extras = {"reward_funcs": reward, "train_dataset": dataset}
         extras["peft_config"] = LoraConfig(lora_dropout=0.1) if lora else None
-        config |= {"script": None, "max_completion_length": 4, "trainer_class": trainer_class}
+        config = {"script": None, "max_completion_length": 4, "trainer_class": trainer_class} | config
         trainer = make_trainer(kind, model, trainer_kwargs=extras, **config)
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return trainer.model.state_dict(), seen

@@ -118,7 +118,7 @@ def test_the_compiled_step_is_one_graph_without_a_wait_and_gives_each_sequences_
         ).eval(),
         [],
     )
-    assert rollout_error(model.to(DEVICE), False, **compiling(graphs)) < 1e-3
+    assert rollout_error(model.to(DEVICE), loop.Loop(), **compiling(graphs)) < 1e-3
     calls = {str(node.target) for graph in graphs for node in graph.graph.nodes}
     assert 0 < len(graphs) <= 4 and not calls & {"item", "tolist", "nonzero", "cpu"}
 

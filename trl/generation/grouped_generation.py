@@ -1,9 +1,11 @@
 """Decides whether a call to `model.generate` can be served by our loop."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.logging import get_logger
 from transformers import GenerationConfig, GenerationMixin, StaticCache
@@ -13,17 +15,20 @@ from ..models.noise import noisy_module
 from ..prefix.architectures import GROUPED_ROLLOUTS
 from ..prefix.images import SHARED_IMAGES, Processor
 from ..prefix.mixers.recurrent import cache_argument
-from ..prefix.self_check import STEM, difference, failure, sample_rows
+from ..prefix.self_check import BRANCH, STEM, difference, failure, sample_rows
 from ..prefix.support import batching_fallback_reason, has_images, without_adapters
+from .cuda_graphs import Graphs, takes_graphs
 from .decoder import Prompts, Turns
 from .loop import Loop, takes_grouped_cache
 from .own_cache import has_fixed_shapes
+from .replayed import FEWEST_TOKENS
 
 
 logger = get_logger(__name__)
 
 # Each asks for another loop or another kind of output.
 _UNSERVED = ("prefill_chunk_size", "token_healing", "guidance_scale", "return_dict_in_generate", "use_mtp")
+_CHECKED_ROOM = BRANCH + FEWEST_TOKENS  # so that the self-check replays steps too
 
 
 def _against_the_setup(args: Any, model: Any, is_sharded: bool) -> str | None:
@@ -54,6 +59,11 @@ def _against_the_settings(model: Any, config: GenerationConfig) -> str | None:
     return None
 
 
+def _centred(logits: torch.Tensor) -> torch.Tensor:
+    logits = logits.float().clamp(min=-1e4)
+    return logits - logits.mean(1, keepdim=True)
+
+
 def check_loop(loop: Loop, model: Any, input_ids: torch.Tensor, generation_config: Any, **kwargs: Any) -> str | None:
     """A `custom_generate` that forks, pads and cuts a small batch, and compares its logits with a plain pass."""
     rows, short = sample_rows(model.config), STEM // 2
@@ -61,15 +71,19 @@ def check_loop(loop: Loop, model: Any, input_ids: torch.Tensor, generation_confi
     expected = model(input_ids=ids, use_cache=False).logits
     padded = torch.stack([ids[0, :STEM], ids[0, :STEM].roll(STEM - short)])
     generation_config.disable_compile = True
-    prompts = Prompts([rows[0, :STEM], rows[0, :short]], padded, of_row=[0, 0, 1], max_new_tokens=3)
+    prompts = Prompts([rows[0, :STEM], rows[0, :short]], padded, of_row=[0, 0, 1], max_new_tokens=_CHECKED_ROOM)
     decoder = loop.decoder(model, prompts, kwargs.get(cache_argument(model)), generation_config)
-    logits = [decoder.prefill(), decoder.step(ids[[0, 1, 0], [STEM, STEM, short]])]
-    decoder.keep([1, 2])
-    logits.append(decoder.step(ids[[1, 0], [STEM + 1, short + 1]]))
-    positions = [STEM - 1, STEM - 1, short - 1, STEM, STEM, short, STEM + 1, short + 1]
-    both = (torch.cat(logits).float(), expected[[0, 1, 0, 0, 1, 0, 1, 0], positions].float())
-    actual, expected = (each.clamp(min=-1e4) - each.clamp(min=-1e4).mean(1, keepdim=True) for each in both)
-    return difference("logits", actual, expected, model)
+    texts, ends = [0, 1, 0], np.array([STEM, STEM, short]) - 1
+    steps = [(decoder.prefill(), expected[texts, ends])]
+    with loop.decoding(model, BRANCH, generation_config):
+        for step in range(BRANCH):
+            if step == 2:
+                decoder.keep([1, 2])
+                texts, ends = texts[1:], ends[1:]
+            ends = ends + 1
+            steps.append((decoder.step(ids[texts, ends]), expected[texts, ends]))
+    found = (difference("logits", *map(_centred, both), model) for both in steps)
+    return next(filter(None, found), None)
 
 
 def over_all_turns(generate: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,27 +119,34 @@ class GroupedGeneration:
         self.is_sharded = backend.is_fsdp or (backend.is_zero3 and not args.ds3_gather_for_generation)
         self.reason = _against_the_setup(args, model, self.is_sharded) if self.is_wanted else None
         self.turns: Turns | None = None
-        self._checked: dict[str | None, tuple[bool, str | None]] = {}  # by cache: whether it is grouped, or a failure
+        self._checked: dict[str | None, tuple[Loop, str | None]] = {}  # by cache: the loop, and how it failed
         self._logged: set[str | None] = set()
 
-    def _check(self, model: Any, cache: str | None) -> tuple[bool, str | None]:
+    def _failure(self, loop: Loop, model: Any, cache: str | None) -> str | None:
         """Inside `generate`, since only there does every engine have the weights at hand."""
-        if cache not in self._checked:
-            is_grouped = not self.is_sharded and takes_grouped_cache(self.model)
-            config = GenerationConfig(max_new_tokens=STEM + 3, cache_implementation=cache, pad_token_id=0)
-            ones = torch.ones(1, 1, dtype=torch.long, device=self.device)
-            check = partial(check_loop, Loop(is_grouped))
-            run = partial(model.generate, input_ids=ones, attention_mask=ones, generation_config=config)
-            self._checked[cache] = is_grouped, failure(self.model, self.device, partial(run, custom_generate=check))
-        return self._checked[cache]
+        config = GenerationConfig(max_new_tokens=STEM + _CHECKED_ROOM, cache_implementation=cache, pad_token_id=0)
+        ones = torch.ones(1, 1, dtype=torch.long, device=self.device)
+        run = partial(model.generate, input_ids=ones, attention_mask=ones, generation_config=config)
+        return failure(self.model, self.device, partial(run, custom_generate=partial(check_loop, loop)))
+
+    def _check(self, model: Any, cache: str | None) -> tuple[Loop, str | None]:
+        loop = Loop(is_grouped=not self.is_sharded and takes_grouped_cache(self.model), in_step=self.is_sharded)
+        if cache != "static" and not self.is_sharded and takes_graphs(self.model):
+            replaying = replace(loop, graphs=Graphs(self.model.device))
+            if not (reason := self._failure(replaying, model, cache)):
+                return replaying, None
+            logger.warning(f"grouped_generation: no CUDA graphs, because {reason}.")
+        return loop, self._failure(loop, model, cache)
 
     def generate_kwargs(
         self, model: Any, inputs: dict[str, Any], config: GenerationConfig, images: Any, process: Processor
     ) -> dict[str, Any]:
         """What to add to `model.generate(**inputs, generation_config=config)`, where `inputs` lacks the images."""
-        is_grouped, reason = False, self.reason or _against_the_settings(self.model, config)
+        cache, reason = config.cache_implementation, self.reason or _against_the_settings(self.model, config)
         if self.is_wanted and not reason:
-            is_grouped, reason = self._check(model, config.cache_implementation)
+            if cache not in self._checked:
+                self._checked[cache] = self._check(model, cache)
+            loop, reason = self._checked[cache]
         if images is not None and self.model.config.model_type not in SHARED_IMAGES:
             reason = reason or f"it does not serve images on `{self.model.config.model_type}`"
         if self.is_wanted and reason not in self._logged:
@@ -139,6 +160,4 @@ class GroupedGeneration:
         if reason or not self.is_wanted:
             return {} if images is None else process(images, inputs["input_ids"])
         turns = self.turns if images is None and not self.is_sharded else None
-        return {
-            "custom_generate": Loop(is_grouped, self.is_sharded, None if images is None else (images, process), turns)
-        }
+        return {"custom_generate": replace(loop, images=None if images is None else (images, process), turns=turns)}

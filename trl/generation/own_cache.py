@@ -136,18 +136,34 @@ class OwnCacheDecoder:
         )
 
 
+class SlottedDecoder(OwnCacheDecoder):
+    """Keeps the slots of rows that have ended for a while, so that a step sees few shapes."""
+
+    slots: list[int] = []  # where in the batch the rows that are left lie
+
+    def size_for(self, rows: int) -> int:
+        raise NotImplementedError
+
+    def keep(self, places: list[int]) -> None:
+        slots = [self.slots[place] for place in places] if self.slots else places
+        size = self.size_for(len(slots))
+        if not self.slots or size < len(self.lengths):
+            super().keep(slots + slots[:1] * (size - len(slots)))
+            slots = list(range(len(slots)))
+        self.slots, self.index = slots, torch.tensor(slots, device=self.device)
+
+
 def has_fixed_shapes(cache: Any) -> bool:
     """Transformers' static layer for a window counts its tokens on the host, so each token would be compiled."""
     return cache.is_compileable and not any(cache.is_sliding)
 
 
-class StaticCacheDecoder(OwnCacheDecoder):
-    """For `cache_implementation="static"`. A step sees few shapes, and is compiled wherever transformers' would be."""
+class StaticCacheDecoder(SlottedDecoder):
+    """For `cache_implementation="static"`. Its step is compiled wherever transformers' would be."""
 
     def __init__(self, model: Any, prompts: Prompts, cache: Any, config: GenerationConfig) -> None:
         super().__init__(model, prompts, cache)
         self._sizes = [math.ceil(len(prompts.of_row) / 2**halvings) for halvings in range(_COMPILED_SIZES)]
-        self._slots: list[int] | None = None  # where in the buffers the rows that are left lie
         if model._valid_auto_compile_criteria({self._cache_name: cache}, config):
             compiled = model.get_compiled_call(config.compile_config)
             self.forward = torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS)(compiled)
@@ -161,22 +177,20 @@ class StaticCacheDecoder(OwnCacheDecoder):
     def _mask_so_far(self) -> torch.Tensor | None:
         return self.mask  # the causal mask hides the rest
 
+    def size_for(self, rows: int) -> int:
+        return min(size for size in self._sizes if size >= rows)
+
     def keep(self, places: list[int]) -> None:
-        slots = places if self._slots is None else [self._slots[place] for place in places]
-        size = min(size for size in self._sizes if size >= len(slots))
-        if self._slots is None or size < len(self.lengths):
-            super().keep(slots + slots[:1] * (size - len(slots)))
-            slots = list(range(len(slots)))
-            for layer in self.cache.layers:  # or a CUDA graph would copy them in for each token
-                for value in vars(layer).values():
-                    for tensor in value.values() if isinstance(value, dict) else [value]:
-                        if isinstance(tensor, torch.Tensor):
-                            torch._dynamo.mark_static_address(tensor)
-        self._slots, self._index = slots, torch.tensor(slots, device=self.device)
+        super().keep(places)
+        for layer in self.cache.layers:  # or a CUDA graph would copy them in for each token
+            for value in vars(layer).values():
+                for tensor in value.values() if isinstance(value, dict) else [value]:
+                    if isinstance(tensor, torch.Tensor):
+                        torch._dynamo.mark_static_address(tensor)
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
-        in_slots = tokens.new_zeros(len(self.lengths)).index_copy_(0, self._index, tokens)
-        return super().step(in_slots).index_select(0, self._index)
+        in_slots = tokens.new_zeros(len(self.lengths)).index_copy_(0, self.index, tokens)
+        return super().step(in_slots).index_select(0, self.index)
 
     def state(self, place: int) -> Any:
         return None

@@ -39,7 +39,7 @@ class Mixer(Protocol):
 
 
 @contextmanager
-def _named(config: Any, implementation: str) -> Iterator[None]:
+def attention_named(config: Any, implementation: str) -> Iterator[None]:
     before, config._attn_implementation = config._attn_implementation, implementation
     try:
         yield
@@ -52,7 +52,7 @@ def _own_kernel(implementation: str, module: Any, *args: Any, **kwargs: Any) -> 
         return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **kwargs)
     if implementation == "sdpa":
         return ALL_ATTENTION_FUNCTIONS[implementation](module, *args, **kwargs)
-    with _named(module.config, implementation):  # flash attention finds its kernel by this name
+    with attention_named(module.config, implementation):  # flash attention finds its kernel by this name
         return ALL_ATTENTION_FUNCTIONS[implementation](module, *args, **kwargs)
 
 
@@ -160,7 +160,7 @@ class PrefixModel:
             inputs.setdefault("output_router_logits", False)  # the model would work out a loss from the mask
         # Given a 4D mask, transformers builds none. This one is empty, so a layer that used it would fail.
         no_mask = torch.empty(1, 1, 0, 0, device=inputs["input_ids"].device)
-        with _named(self.config, _NAME):
+        with attention_named(self.config, _NAME):
             outputs = wrapped(attention_mask=no_mask, use_cache=False, return_dict=True, **{_NAME: route}, **inputs)
         route.is_in_forward_pass = False
         if len(route.seen) < self._mixing_layers or not set(self.recurrent_layers) <= set(route.seen):

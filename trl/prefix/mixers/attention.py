@@ -44,7 +44,7 @@ def _as_batch(tokens: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def _without_cudnn() -> Iterator[None]:
+def without_cudnn() -> Iterator[None]:
     # cuDNN builds and keeps a graph for each input shape, and these shapes rarely repeat.
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -111,7 +111,7 @@ class _Round:
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
         parts = zip(query.split(self.query_sizes), key.split(self.key_sizes), value.split(self.key_sizes), strict=True)
         outputs = []
-        with _without_cudnn():
+        with without_cudnn():
             for index, (queries, *states) in enumerate(parts):
                 mask = self._mask(index, options.get("sliding_window"), dtype)
                 if mask is None and _lacks_fused_grouped_heads(device, dtype):
