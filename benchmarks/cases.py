@@ -133,7 +133,9 @@ MAIN_CASES = {
 CASES = MAIN_CASES | {
     "large": Case(LARGE),
     "batch-1-lora": Case(LONG, batch=1, lora=CLI_LORA),
-    "compiled-peer": Case(LONG, 16, task="roll out", baseline=Side("upstream", FASTEST | STATIC), against=Side("fork", FASTEST)),
+    "compiled-peer": Case(
+        LONG, 16, task="roll out", baseline=Side("upstream", FASTEST | STATIC), against=Side("fork", FASTEST)
+    ),
     "compiled": Case(LONG, 16, task="roll out", against=Side("fork", STATIC)),
     "tiny-endless": Case(ENDLESS, 16, task="roll out", model="tiny"),
     "tiny-steps": Case(TINY, batch=4, model="tiny", steps=1000),

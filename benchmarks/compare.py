@@ -130,7 +130,9 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options, notes, has_failed = parse_options(), [], False
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
-    print(f"{options.size} models on {device}, {options.steps} timed steps, text from {options.data or 'a generator'}\n")
+    print(
+        f"{options.size} models on {device}, {options.steps} timed steps, text from {options.data or 'a generator'}\n"
+    )
     print_heading()
     with tempfile.TemporaryDirectory() as folder:
         packages = {"upstream": Path(folder, "upstream"), "fork": ROOT}

@@ -216,7 +216,9 @@ def run(
         extras |= {"tools": [read_page], "processing_class": tokenizer}
     if "image" in rows[0]:
         rows = [row | {"image": picture(row["image"])} for row in rows]
-        extras["processing_class"] = AutoProcessor.from_pretrained(model, do_image_splitting=False, padding_side="left")
+        extras["processing_class"] = AutoProcessor.from_pretrained(
+            model, do_image_splitting=False, padding_side="left"
+        )
     if forks_head:
         give_upstream_the_forks_head()
     if "activation_checkpointing" in config.keys() - config_class.__dataclass_fields__:  # an older transformers

@@ -39,6 +39,6 @@ def test_shared_prefixes_give_the_gradient(attention):
     assert relative_error(records[0].gradients[0], records[1].gradients[0]) < ROUNDING
 
 
-def test_grouped_generation_gives_the_probabilities(attention):
+def test_grouped_generation_gives_the_log_probabilities(attention):
     model = tiny_model(attn_implementation=attention, **SIZES).to(DEVICE, torch.bfloat16).eval()
-    assert_same_probabilities(model, tolerance=0.005)
+    assert_same_probabilities(model, tolerance=ROUNDING)

@@ -110,6 +110,8 @@ def count_on_the_host(model):
         if kwargs["input_ids"].size(1) > 1:
             calls.clear()
             return None
+        if calls and len(calls[0]) != len(kwargs["input_ids"]):
+            calls.clear()
         calls.append(kwargs["position_ids"].clone() if not calls else calls[0])
         return args, kwargs | {"position_ids": calls[0] + (len(calls) - 1)}
 
