@@ -52,7 +52,8 @@ def _five_in_one(rows: Rows) -> Rows:
 
 def _after_examples(rows: Rows) -> Rows:
     """About 1,000 tokens of worked questions, the same before each."""
-    examples, words = [], 0
+    examples: list[str] = []
+    words = 0
     while words < 720:
         examples.append(f"Question: {_text(rows[len(examples)])}\nAnswer: {len(examples) + 3}\n\n")
         words += len(examples[-1].split())

@@ -57,7 +57,7 @@ def _config(kind: str, size: str) -> Any:
 def _tokenizer(texts: Iterable[str], most_words: int) -> Any:
     pairs = Tokenizer(models.BPE())
     pairs.pre_tokenizer, pairs.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    settings = {"special_tokens": _SPECIAL, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    settings: Any = {"special_tokens": _SPECIAL, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     pairs.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=most_words, show_progress=False, **settings))
     return PreTrainedTokenizerFast(
         tokenizer_object=pairs, eos_token=_SPECIAL[0], pad_token="<pad>", chat_template=TEMPLATE

@@ -31,7 +31,7 @@ import trl
 import trl.trainer.utils
 
 
-TRAINERS = {
+TRAINERS: dict[str, tuple[Any, Any]] = {
     "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
     "rloo": (trl.RLOOTrainer, trl.RLOOConfig),
     "reward": (trl.RewardTrainer, trl.RewardConfig),

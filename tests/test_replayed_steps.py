@@ -33,8 +33,12 @@ class Traces(TorchDispatchMode):
 
         def replay():
             now = {}
+
+            def current(tensor):
+                return now.get(id(tensor), tensor)
+
             for function, inputs, before in [] if results else self.operations:
-                args, kwargs = tree_map_only(torch.Tensor, lambda tensor: now.get(id(tensor), tensor), inputs)
+                args, kwargs = tree_map_only(torch.Tensor, current, inputs)
                 result = function(*args, **kwargs)
                 pairs = zip(before, result, strict=True) if isinstance(before, tuple | list) else [(before, result)]
                 now |= {id(old): new for old, new in pairs}

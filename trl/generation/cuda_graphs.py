@@ -49,7 +49,7 @@ class Graphs:
         try:
             # Not `torch.cuda.graph`, which empties the allocator's cache each time.
             with torch.cuda.stream(self._stream):
-                graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
                 try:
                     with _refusing_to_wait():
                         output = step()

@@ -82,7 +82,7 @@ def check_loop(loop: Loop, model: Any, input_ids: torch.Tensor, generation_confi
                 texts, ends = texts[1:], ends[1:]
             ends = ends + 1
             steps.append((decoder.step(ids[texts, ends]), expected[texts, ends]))
-    found = (difference("logits", *map(_centred, both), model) for both in steps)
+    found = (difference("logits", _centred(ours), _centred(plain), model) for ours, plain in steps)
     return next(filter(None, found), None)
 
 

@@ -1,4 +1,4 @@
-"""Decodes with the model's own cache in stretches, within which no shape or address changes, so a step can be replayed."""
+"""Decodes with the model's own cache in stretches of fixed shapes and addresses, so that a step can be replayed."""
 
 import copy
 from functools import cache
@@ -75,7 +75,7 @@ class _WithRoom:
 
 
 @cache
-def _with_room(layer_class: type) -> type:
+def _with_room(layer_class: Any) -> type:
     return type(layer_class.__name__, (_WithRoom, layer_class), {})  # a layer may have a recurrent state as well
 
 
@@ -101,7 +101,7 @@ class ReplayedDecoder(SlottedDecoder):
         self._stretch = range(self.decoded, min(self.decoded + STRETCH, self.prompts.max_new_tokens))
         self._fixed = copy.copy(self.cache)
         self._fixed.layers = [
-            layer if vars(layer).get("keys") is None else _with_room(type(layer))(layer, len(self._stretch))
+            layer if vars(layer).get("keys") is None else _with_room(layer.__class__)(layer, len(self._stretch))
             for layer in self.cache.layers
         ]
         self._layers = [layer for layer in self._fixed.layers if isinstance(layer, _WithRoom)]

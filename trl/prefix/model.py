@@ -86,10 +86,14 @@ def _rename_when_run_again(route: weakref.ref[_Route], name: str, module: Any, a
         module.config._attn_implementation = name
 
 
+def _is_routed(own: _Route | None, kwargs: dict[str, Any]) -> bool:
+    return own is not None and kwargs.get(_NAME) is own
+
+
 def _make_first_call(route: weakref.ref[_Route], layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Further calls skip the layer's hooks, so an engine that gathers weights there sees one call on every process."""
     own: Any = route()
-    if own is None or own.recurrence is None or kwargs.get(_NAME) is not own:
+    if not _is_routed(own, kwargs) or own.recurrence is None:
         return None
     own.seen.append(layer)
     own.calls = own.recurrence.calls(layer, args[0] if args else kwargs["hidden_states"])
@@ -98,7 +102,7 @@ def _make_first_call(route: weakref.ref[_Route], layer: Any, args: Any, kwargs: 
 
 def _make_other_calls(route: weakref.ref[_Route], layer: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
     own: Any = route()
-    if own is None or kwargs.get(_NAME) is not own:
+    if not _is_routed(own, kwargs):
         return None
     calls, own.calls = own.calls, None
     try:

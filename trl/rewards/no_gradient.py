@@ -36,7 +36,7 @@ class NoGradientWarning(TrainerCallback):
         self._saved: dict[str, Any] = {}  # `Trainer` keeps this dict in every checkpoint
         self._has_warned = False
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._saved, self._has_warned = state.stateful_callbacks, False
         if state.global_step == 0:  # a checkpoint without the record is of a run that has had a gradient
             self._saved[_RECORD] = {"has_tokens": False, "varied": [], "ranges": {}}

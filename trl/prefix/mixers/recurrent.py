@@ -64,10 +64,10 @@ def _layer_class() -> type:
         def __init__(self, state: State) -> None:
             super().__init__()
             self.state, self.record_past = dict(state), False
-            self.conv_states, self.recurrent_states = (
-                defaultdict(lambda: None, {index: tensor for (own, index), tensor in state.items() if own == kind})
-                for kind in ("conv", "recurrent")
-            )
+            by_kind: dict[str, dict[int, Any]] = defaultdict(lambda: defaultdict(lambda: None))
+            for (kind, index), tensor in state.items():
+                by_kind[kind][index] = tensor
+            self.conv_states, self.recurrent_states = by_kind["conv"], by_kind["recurrent"]
             self.has_previous_state = defaultdict(lambda: bool(state), {0: bool(state)})
 
         def update_conv_state(self, inputs: Any, state_idx: int = 0, conv_kernel_size: Any = None, **_: Any) -> Any:
