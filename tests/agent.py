@@ -64,7 +64,7 @@ def save_agent(folder):
     return str(folder)
 
 
-def calls_the_tool_it_is_shown(trainer, prompt_ids, *args):
+def calls_the_tool_it_is_shown(trainer, prompt_ids, *args, **kwargs):
     """Stands in for a turn of generation."""
     replies = []
     for text in trainer.processing_class.batch_decode(prompt_ids):

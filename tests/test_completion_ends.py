@@ -78,7 +78,7 @@ def test_generation_stops_early_and_masking_spares_what_stopped(kind, tmp_path):
     with patch.object(completion_ends, "_ACCELERATOR_TOKENS_BETWEEN_CHECKS", 1):
         _, record = train(kind, save_tiny_model(tmp_path), script=None, max_steps=1, **settings)
     # No prompt's own space counts, so the second token is the last, and only the first is fed back.
-    assert sum(length == 1 for _, length in record.input_shapes) == 1
+    assert record.input_shapes.count((8, 1)) == 1
     assert record.gradients[0].any()
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from scripts.series.checkout import Checkout
 from scripts.series.subsets import Subsets
@@ -76,11 +77,16 @@ def test_a_change_of_tests_alone_must_catch_its_fault(fork):
 
 def test_git_am_takes_an_export_with_only_what_it_needs(fork, tmp_path):
     add_tested_change(fork, "third", "second = 2", "second = 3", "a.second == 3", needs=["second"])
+    page = "# The `third`: a page\n\n[Here](third.md#top), [not\nsent](other.md#top), [out](https://a.example).![A](a.png)\n"
+    fork.write("docs/third.md", page)
     fork.run("export")
     clone = tmp_path / "clone"
     (clone / "trl").mkdir(parents=True)
     for file, text in RELEASE.items():
         (clone / file).write_text(text)
+    (clone / "docs/source").mkdir(parents=True)
+    sections = [f"- sections:\n  - local: a\n    title: A\n  title: {name}\n" for name in ("B", "How-to guides", "C")]
+    (clone / "docs/source/_toctree.yml").write_text("".join(sections))
 
     def git(*arguments):
         identity = ["-c", "user.name=Someone", "-c", "user.email=someone@example.com"]
@@ -93,10 +99,16 @@ def test_git_am_takes_an_export_with_only_what_it_needs(fork, tmp_path):
     assert git("log", "--format=%s").split() == ["written", "written", "release"]
     assert (clone / "trl/a.py").read_text() == LINES.replace("line_5 = 5\n", "line_5 = 5\nsecond = 3\n")
     assert git("show", "--format=", "--name-only").split() == [
+        "docs/source/_toctree.yml",
         "docs/source/third.md",
         "tests/test_third.py",
         "trl/a.py",
     ]
+    guides = yaml.safe_load((clone / "docs/source/_toctree.yml").read_text())[1]["sections"]
+    assert guides[-1] == {"local": "third", "title": "The third: a page"}
+    assert (
+        (clone / "docs/source/third.md").read_text().endswith("(third.md#top), not\nsent, [out](https://a.example).\n")
+    )
     assert (clone / "tests/test_third.py").read_text() == f"{NOTICE}\n{fork.read('tests/test_third.py')}"
     description = fork.read("export/third/PULL_REQUEST.md")
     assert "TRL 1.0, after `second`." in description and "A language model wrote" in description

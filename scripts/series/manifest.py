@@ -21,6 +21,10 @@ class Change:
     patch: Path
 
     @property
+    def pages(self) -> list[str]:
+        return [file for file in self.files if file.startswith("docs/")]
+
+    @property
     def tests(self) -> list[str]:
         return [file for file in self.files if file.startswith("tests/test_")]
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from . import SeriesError
 from .export import PullRequests
 from .manifest import Change
+from .pages import CONTENTS, END_OF_GUIDES
 from .store import Clone, GitError
 
 
@@ -24,13 +25,17 @@ _RUFF_SETTINGS = Path(__file__).with_name("upstream_ruff.toml")
 class _Trial:
     """Has read all that it needs from the store, so that trials can run side by side."""
 
-    def __init__(self, pull_requests: PullRequests, change: Change, folder: Path) -> None:
-        self.change, store = change, pull_requests.store
+    def __init__(self, pull_requests: PullRequests, change: Change, folder: Path, run_tests: bool) -> None:
+        self.change, self.run_tests, store = change, run_tests, pull_requests.store
         stack = pull_requests.checkout.manifest.with_needs(change)
         self.folder, self.alone = folder, Clone(folder / "alone")
         store.write(pull_requests.subsets.plain, self.alone.folder, store.files(pull_requests.subsets.plain))
+        (self.alone.folder / CONTENTS).parent.mkdir(parents=True, exist_ok=True)
+        (self.alone.folder / CONTENTS).write_text(f"- sections:\n{END_OF_GUIDES}", encoding="utf-8")
         self.alone.commit("upstream")
         self.commits = list(pull_requests.commits(change).values())
+        edited = store.differing_files(pull_requests.tree(stack[:-1], stack[:-1]), pull_requests.tree(stack, stack))
+        self.edited = [file for file in edited if file.endswith(".py")]
 
         # Its modules stay, so that the tests fail over what the trainers do and not over an import.
         self.counterexamples = {}
@@ -41,13 +46,16 @@ class _Trial:
             self.counterexamples["with the fault put back"] = faulty
         if not self.counterexamples:
             raise SeriesError(f"{change.name} only adds tests, so patches/faults/{change.fault.name} must exist.")
-        for name, tree in self.counterexamples.items():
+        for name, tree in self.counterexamples.items() if run_tests else ():
             (folder / name).mkdir()
             store.write(tree, folder / name, store.files(tree))
 
     def _findings(self) -> Counter[str]:
+        if not (files := [file for file in self.edited if (self.alone.folder / file).exists()]):
+            return Counter()
+
         def ruff(*arguments: str) -> str:
-            command = [sys.executable, "-m", "ruff", *arguments, "--no-cache", "--config", str(_RUFF_SETTINGS)]
+            command = [sys.executable, "-m", "ruff", *arguments, *files, "--no-cache", "--config", str(_RUFF_SETTINGS)]
             result = subprocess.run(command, cwd=self.alone.folder, capture_output=True, text=True)
             if not result.stdout:
                 raise SeriesError(f"ruff did not run: {result.stderr.strip()}")
@@ -68,7 +76,7 @@ class _Trial:
         )
         return None if result.returncode == expected else (result.stdout + result.stderr)[-3000:]
 
-    def problems(self, run_tests: bool) -> Iterator[str]:
+    def problems(self) -> Iterator[str]:
         try:
             for commit in self.commits[:-1]:
                 self.alone.git("am", stdin=commit)
@@ -81,7 +89,7 @@ class _Trial:
             yield f"adds a ruff finding: {finding}"
         if not self.change.tests:
             yield "lists no tests/test_*.py"
-        elif run_tests:
+        elif self.run_tests:
             if output := self._test(self.alone.folder, _PYTEST_PASSED):
                 yield f"does not pass its tests with only the changes that it needs:\n{output}"
             for name in self.counterexamples:
@@ -92,8 +100,8 @@ class _Trial:
 def prove(pull_requests: PullRequests, changes: list[Change], run_tests: bool) -> None:
     failed = []
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        trials = [_Trial(pull_requests, change, Path(folder, change.name).resolve()) for change in changes]
-        results = pool.map(lambda trial: list(trial.problems(run_tests)), trials)
+        trials = [_Trial(pull_requests, change, Path(folder, change.name).resolve(), run_tests) for change in changes]
+        results = pool.map(lambda trial: list(trial.problems()), trials)
         for change, problems in zip(changes, results, strict=True):
             for line in problems or ["stands alone" if run_tests else "applies alone, with no new ruff finding"]:
                 print(change.name, line, flush=True)
