@@ -5,7 +5,7 @@ SERIES := $(BIN)/python -m scripts.series
 export CHANGE VERSION
 
 .PHONY: dev new save diff discard check check-series export rebase rebase-continue rebase-abort
-.PHONY: test test-engines test-vllm test-gpu sweep lint example bench chart learning
+.PHONY: test test-all test-engines test-vllm test-gpu sweep lint example bench chart learning
 
 dev: .venv/installed
 	@$(SERIES) lay-out
@@ -35,8 +35,9 @@ check: dev
 check-series: check
 	@$(SERIES) $(ARGS) $@ -- "$$CHANGE"
 
-test: check
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+test: OPTIONS := --without-repeats
+test test-all: check
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(OPTIONS) $(ARGS)
 
 test-engines: check
 	ALL_ENGINES=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/test_engines.py $(ARGS)

@@ -1,5 +1,6 @@
 """Calls a function of the tests in fresh processes."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -25,6 +26,7 @@ def run_elsewhere(function, jobs, folder, processes=1):
 
 if __name__ == "__main__":
     function, jobs = pickle.loads(Path("jobs.pickle").read_bytes())
+    gc.freeze()  # as in `conftest.py`
     results = [function(**job) for job in jobs]
     Path(f"rank{os.environ.get('RANK', 0)}.pickle").write_bytes(pickle.dumps(results))
     if torch.distributed.is_initialized():

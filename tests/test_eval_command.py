@@ -215,7 +215,7 @@ def test_the_command_on_two_processes_writes_what_one_does(evaluate, options, tm
     # Groups span the processes, and the last batch is filled up with repeats.
     greedy = {"temperature_eval": 0, "per_device_eval_batch_size": 6}
     expected = evaluate("one", **greedy)
-    (config := tmp_path / "run.yaml").write_text(yaml.safe_dump(SMALL | options | greedy | {"ddp_backend": "gloo"}))
+    (config := tmp_path / "run.yaml").write_text(yaml.safe_dump(SMALL | options | greedy))
     command = [sys.executable, "-m", "trl.cli.main", "eval", "--config", config, "--output_dir", tmp_path / "two"]
     launch = ["--nproc_per_node", "2", "--standalone", "--local-addr=127.0.0.1"]
     shown = subprocess.run(

@@ -55,5 +55,5 @@ def test_each_token_of_four_turns_goes_through_the_model_once(model_type, tmp_pa
         rollout["completion_ids"][0]
     ).endswith("Done.<|im_end|>")
     for ids, logits in turns:
-        torch.testing.assert_close(logits, model(ids[None]).logits[0, -1].detach(), atol=1e-3, rtol=0)
+        torch.testing.assert_close(logits, model(ids[None].clone()).logits[0, -1].detach(), atol=1e-3, rtol=0)
     assert trainer._grouped_generation.turns is None  # the next rollout has other weights

@@ -32,15 +32,19 @@ def test_a_model_that_lays_images_out_on_a_grid_keeps_its_own_positions(kind):
     model = tiny_qwen_vl()
     trainer = make_trainer(kind, model, beta=0.0, trainer_kwargs={"processing_class": tiny_tokenizer()})
     prompts, completion = [[5, *[IMAGE] * 4, 6], [7, 8, 9, 10, *[IMAGE] * 4, 11]], [12, 13, 14]
-    pixels = torch.randn(2, 16, 24, device=DEVICE)
+    images = [[pixels] for pixels in torch.randn(2, 16, 24, device=DEVICE)]
 
     def image_inputs(images, ids):
         grids = torch.tensor([[1, 4, 4]] * len(images), device=DEVICE)
-        return {"pixel_values": torch.cat(images), "image_grid_thw": grids, "mm_token_type_ids": (ids == IMAGE).long()}
+        return {
+            "pixel_values": torch.cat(sum(images, [])),
+            "image_grid_thw": grids,
+            "mm_token_type_ids": (ids == IMAGE).long(),
+        }
 
     ids = torch.tensor([[PAD] * (9 - len(prompt)) + prompt + completion for prompt in prompts], device=DEVICE)
     with patch.object(trainer, "_get_image_inputs", image_inputs):
-        scores, _, _ = trainer._get_per_token_logps_and_entropies(model, ids, (ids != PAD).long(), 3, images=[*pixels])
+        scores, _, _ = trainer._get_per_token_logps_and_entropies(model, ids, (ids != PAD).long(), 3, images=images)
     for row, prompt in enumerate(prompts):
-        own = image_inputs([pixels[row]], torch.tensor([prompt + completion], device=DEVICE))
+        own = image_inputs([images[row]], torch.tensor([prompt + completion], device=DEVICE))
         torch.testing.assert_close(scores[row], log_probabilities(model, prompt, completion, **own), atol=1e-4, rtol=0)

@@ -13,7 +13,7 @@ from torch import nn
 from ..models.noise import noisy_module
 from ..prefix.model import PrefixModel
 from ..prefix.self_check import check_tree, failure
-from ..prefix.support import fallback_reason, is_sharded
+from ..prefix.support import fallback_reason, is_sharded, without_adapters
 from .budget import Costs
 from .passes import Head, Passes, Row
 from .schedule import plan
@@ -51,6 +51,19 @@ def in_passes(compute_loss: Callable[..., Any]) -> Callable[..., Any]:
         return trainer._scorer.loss(partial(compute_loss, trainer, *args, **kwargs))
 
     return compute_loss_of_the_pass
+
+
+def _gather_head_with_model(model: Any) -> None:
+    """
+    A fused head reads its weight without calling its layer. ZeRO-3 notices that only if it finds the weight sharded,
+    and otherwise does not gather it for the backward pass. After the self-check, it may have been prefetched.
+    """
+    head = without_adapters(model).get_output_embeddings()
+    for weight in head.parameters() if head is not None else ():
+        if weight.requires_grad and hasattr(weight, "ds_id"):
+            import deepspeed
+
+            deepspeed.zero.register_external_parameter(model, weight)
 
 
 def appending_to(metrics: dict[str, dict[str, list[float]]]) -> Callable[[str, str, float, int], None]:
@@ -138,6 +151,7 @@ class Scorer:
         """A sharded model runs only inside its engine, whose backward pass is not ours to call."""
         subject, device, sharded = self._unchecked.pop(model), self.args.device, is_sharded(wrapped)
         with_gradient = model is self.model and not sharded
+        _gather_head_with_model(model)
         check = partial(check_tree, self._shared[model], wrapped if sharded else model, device, with_gradient)
         with self.accelerator.autocast():
             reason = failure(model, device, check)

@@ -19,6 +19,7 @@ _BACK_TO_DEFAULT = {
 _FIXED = {
     "beta": 0.0,  # no reference model
     "vllm_importance_sampling_correction": False,
+    "skip_zero_advantage": False,  # or the log would speak of backward passes
     "log_completions": True,
     "num_completions_to_print": 0,
     "report_to": "none",
