@@ -1,5 +1,6 @@
 import gc
 import os
+import zlib
 from fnmatch import fnmatch
 
 
@@ -21,15 +22,26 @@ REPEATS = [
 ]
 
 
+def _is_repeat(item, others):
+    """Of a test's many cases, each runs with one of GRPO and RLOO."""
+    case = item.callspec.params if hasattr(item, "callspec") else {}
+    if len(case) > 1 and case.get("kind") in ("grpo", "rloo"):
+        other = ("grpo", "rloo")[case["kind"] == "grpo"]
+        if (twin := item.nodeid.replace(item.name, item.name.replace(case["kind"], other, 1))) in others:
+            return zlib.crc32(min(twin, item.nodeid).encode()) % 2 == (twin < item.nodeid)
+    return False
+
+
 def pytest_addoption(parser):
     parser.addoption("--without-repeats", action="store_true")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.option.without_repeats:
-        repeats = [item for item in items if any(fnmatch(item.nodeid, pattern) for pattern in REPEATS)]
-        config.hook.pytest_deselected(items=repeats)
-        items[:] = [item for item in items if item not in repeats]
+        kept = {item.nodeid: item for item in items if not any(fnmatch(item.nodeid, each) for each in REPEATS)}
+        kept = {name: item for name, item in kept.items() if not _is_repeat(item, kept)}
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in kept])
+        items[:] = kept.values()
 
 
 def pytest_collection_finish():

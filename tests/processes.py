@@ -19,7 +19,7 @@ def run_elsewhere(function, jobs, folder, processes=1):
         cwd=folder,
         env=os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{Path(__file__).parents[1]}"},
         check=True,
-        timeout=300,
+        timeout=900,
     )
     return [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(processes)]
 

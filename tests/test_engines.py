@@ -14,9 +14,9 @@ from .reward_training import tiny_reward_model
 from .tiny_models import relative_error, save_tiny_model, tiny_model
 
 
-# `make test` runs DDP and ZeRO-3, and `make test-engines` all.
-ENGINES = ["ddp", "zero2", "zero3", "fsdp2"] if os.environ.get("ALL_ENGINES") else ["ddp", "zero3"]
-KINDS = ["grpo", "rloo"]
+IS_COMPLETE = bool(os.environ.get("ALL_ENGINES"))  # as in `make test-engines`
+ENGINES = ["ddp", "zero2", "zero3", "fsdp2"] if IS_COMPLETE else ["ddp", "zero3"]
+KINDS = ["grpo", "rloo"] if IS_COMPLETE else ["grpo"]
 EVALUATING = {"eval_strategy": "steps", "pass_at_k": [2]}
 UNSHARED = {"flat": (11, 12, 14, 15, 17), "share_prompts": False}
 LIKE_ONE_PROCESS = {
@@ -47,7 +47,7 @@ def jobs_for(model, reward_model, folder):
     hybrid = {"kind": "grpo", "model": save_tiny_model(folder / "hybrid", "qwen3_5_text")}
     jobs["hybrid", "prefixes are carried"] = hybrid | {"function": scenarios.training_in_passes}
     jobs["hybrid", "rollouts end at different times"] = hybrid | {"function": scenarios.greedy_training}
-    for kind in [*KINDS, "reward"] if os.environ.get("ALL_ENGINES") else ["grpo"]:
+    for kind in [*KINDS, "reward"] if IS_COMPLETE else KINDS:
         job = {"kind": kind, "model": reward_model if kind == "reward" else model, "folder": folder / kind / "bad"}
         jobs[kind, "mishaps"] = job | {"function": run_with_mishaps}
     return jobs
@@ -76,7 +76,9 @@ def test_two_processes(engine, tmp_path, subtests):
                 torch.testing.assert_close(first["resumed"], first["whole"], atol=0, rtol=0)
                 continue
             torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
-            if job.get("share_prompts", True):
+            if (kind, engine) == ("hybrid", "zero3"):
+                assert set(first["computed_fractions"]) == {1}
+            elif job.get("share_prompts", True):
                 assert max(first["computed_fractions"]) < (0.5 if "carried" in name else 1)
             assert first.get("loops", {None}) == {None}  # no reason to fall back
             if name in ("server", "colocate"):

@@ -9,6 +9,7 @@ from accelerate import Accelerator, DistributedType
 from accelerate.logging import get_logger
 from accelerate.utils import gather_object
 from torch import nn
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from ..models.noise import noisy_module
 from ..prefix.model import PrefixModel
@@ -120,14 +121,14 @@ class Scorer:
         if reason := fallback_reason(model, self.args, noisy) or self.head_fallback_reason(model):
             logger.warning(f"share_prompts: off{subject}, because {reason}.")
             return
-        self._shared[model] = shared = PrefixModel(model)
+        shared, engine = PrefixModel(model), self.accelerator.distributed_type
+        # It gathers weights for each call of a layer, and each process's tree makes its own number of calls. Marked
+        # as a leaf, a layer that is called by keyword would have its gradients reduced before they exist.
+        if shared.recurrent_layers and is_deepspeed_zero3_enabled():
+            logger.warning(f"share_prompts: off{subject}, because ZeRO-3 shards its recurrent layers. ZeRO-2 shares.")
+            return
+        self._shared[model] = shared
         self._costs[shared], self._unchecked[model] = Costs.of(shared, self.args), subject
-        engine = self.accelerator.distributed_type
-        if engine == DistributedType.DEEPSPEED and shared.recurrent_layers:
-            from deepspeed.utils import set_z3_leaf_modules
-
-            # ZeRO-3 then gathers such a layer once, however often a process's own tree calls it.
-            set_z3_leaf_modules(model, list({type(layer) for layer in shared.recurrent_layers}))
         is_in_place = all(weight.device.type == self.args.device.type for weight in model.parameters())
         if is_in_place and engine not in (DistributedType.DEEPSPEED, DistributedType.FSDP) and not self.shared(model):
             return
