@@ -19,7 +19,7 @@ from . import ROOT
 
 TESTS = """
     bf16_parity share_prompts_scoring passes hybrids shared_images preference_sharing reward_sharing self_check
-    grouped_generation own_cache replayed_steps tool_turns skip_zero_advantage resume_on_device
+    grouped_generation own_cache tool_turns skip_zero_advantage resume_on_device
 """.split()
 CASES = "long short batch-1 lora batch-1-lora few-shot hybrid images tools rloo evaluation reward dpo fastest noise"
 

@@ -17,18 +17,15 @@ from ..prefix.images import SHARED_IMAGES, Processor
 from ..prefix.mixers.recurrent import cache_argument
 from ..prefix.self_check import BRANCH, STEM, difference, failure, sample_rows
 from ..prefix.support import batching_fallback_reason, has_images, without_adapters
-from .cuda_graphs import Graphs, takes_graphs
 from .decoder import Prompts, Turns
 from .loop import Loop, takes_grouped_cache
 from .own_cache import has_fixed_shapes
-from .replayed import FEWEST_TOKENS
 
 
 logger = get_logger(__name__)
 
 # Each asks for another loop or another kind of output.
 _UNSERVED = ("prefill_chunk_size", "token_healing", "guidance_scale", "return_dict_in_generate", "use_mtp")
-_CHECKED_ROOM = BRANCH + FEWEST_TOKENS  # so that the self-check replays steps too
 
 
 def _against_the_setup(args: Any, model: Any, is_sharded: bool) -> str | None:
@@ -71,7 +68,7 @@ def check_loop(loop: Loop, model: Any, input_ids: torch.Tensor, generation_confi
     expected = model(input_ids=ids, use_cache=False).logits
     padded = torch.stack([ids[0, :STEM], ids[0, :STEM].roll(STEM - short)])
     generation_config.disable_compile = True
-    prompts = Prompts([rows[0, :STEM], rows[0, :short]], padded, of_row=[0, 0, 1], max_new_tokens=_CHECKED_ROOM)
+    prompts = Prompts([rows[0, :STEM], rows[0, :short]], padded, of_row=[0, 0, 1], max_new_tokens=BRANCH)
     decoder = loop.decoder(model, prompts, kwargs.get(cache_argument(model)), generation_config)
     texts, ends = [0, 1, 0], np.array([STEM, STEM, short]) - 1
     steps = [(decoder.prefill(), expected[texts, ends])]
@@ -124,18 +121,13 @@ class GroupedGeneration:
 
     def _failure(self, loop: Loop, model: Any, cache: str | None) -> str | None:
         """Inside `generate`, since only there does every engine have the weights at hand."""
-        config = GenerationConfig(max_new_tokens=STEM + _CHECKED_ROOM, cache_implementation=cache, pad_token_id=0)
+        config = GenerationConfig(max_new_tokens=STEM + BRANCH, cache_implementation=cache, pad_token_id=0)
         ones = torch.ones(1, 1, dtype=torch.long, device=self.device)
         run = partial(model.generate, input_ids=ones, attention_mask=ones, generation_config=config)
         return failure(self.model, self.device, partial(run, custom_generate=partial(check_loop, loop)))
 
     def _check(self, model: Any, cache: str | None) -> tuple[Loop, str | None]:
         loop = Loop(is_grouped=not self.is_sharded and takes_grouped_cache(self.model), in_step=self.is_sharded)
-        if cache != "static" and not self.is_sharded and takes_graphs(self.model):
-            replaying = replace(loop, graphs=Graphs(self.model.device))
-            if not (reason := self._failure(replaying, model, cache)):
-                return replaying, None
-            logger.warning(f"grouped_generation: no CUDA graphs, because {reason}.")
         return loop, self._failure(loop, model, cache)
 
     def generate_kwargs(

@@ -12,12 +12,10 @@ from ..prefix.architectures import SHARED_PREFIXES
 from ..prefix.images import Processor, fingerprint
 from ..prefix.mixers import attention
 from ..prefix.mixers.recurrent import cache_argument
-from .cuda_graphs import Graphs
 from .decoder import Decoder, Prompts, Turns
 from .grouped_cache import GroupedDecoder, has_plain_attention
 from .linears import prepared_linears
 from .own_cache import OwnCacheDecoder, StaticCacheDecoder
-from .replayed import FEWEST_TOKENS, ReplayedDecoder
 from .sampler import draw, next_scores, without_full_sorts
 
 
@@ -89,23 +87,18 @@ class Loop:
             Each row's list of images, and what makes the model's inputs of such lists.
         turns (`Turns`, *optional*):
             Where to leave the rows' states for a later turn, and to find an earlier one's.
-        graphs (`Graphs`, *optional*):
-            What records a step, if the model's can be replayed.
     """
 
     is_grouped: bool = False
     in_step: bool = False
     images: tuple[list[Any], Processor] | None = None
     turns: Turns | None = None
-    graphs: Graphs | None = None
 
     def decoder(self, model: Any, prompts: Prompts, cache: Any, config: GenerationConfig) -> Decoder:
         if config.cache_implementation == "static":
             return StaticCacheDecoder(model, prompts, cache, config)
         if self.is_grouped and not prompts.image_inputs:
             return GroupedDecoder(model, prompts)
-        if self.graphs and prompts.max_new_tokens > FEWEST_TOKENS:
-            return ReplayedDecoder(model, prompts, cache, self.graphs)
         return OwnCacheDecoder(model, prompts, cache)
 
     def __call__(
@@ -130,9 +123,6 @@ class Loop:
                 self._decode(decoder, logits, batch, [prompts.tokens[prompt] for prompt in prompts.of_row])
                 while self.in_step and _any_process_goes_on(False, input_ids.device):
                     model(input_ids=input_ids[:1, -1:], use_cache=True)
-        if self.graphs:
-            del decoder
-            self.graphs.release()
         return batch.sequences[slice(None) if config.do_sample else first_copy, : batch.end]
 
     def _decode(self, decoder: Decoder, logits: torch.Tensor, batch: _Batch, prompts: list[np.ndarray]) -> None:
