@@ -65,17 +65,17 @@ class TimedRun:
             return [line.strip() for line in self.log if ", because " in line]
 
 
-def sides_of(case: Case) -> list[tuple[Side, bool]]:
+def sides_of(case: Case, same_head: bool) -> list[tuple[Side, bool]]:
     """Each with whether it is given our head. On a GPU, upstream's own head is the one that the fork uses."""
     compares_heads = case.has_fused_head and case.against.package == "fork" and not torch.cuda.is_available()
-    return [(case.baseline, False), (case.against, False), *[(case.baseline, True)] * compares_heads]
+    return [(case.baseline, False), (case.against, False), *[(case.baseline, True)] * (same_head and compares_heads)]
 
 
-def started(names: list[str], packages: dict[str, Path]) -> Iterator[tuple[str, list[TimedRun]]]:
+def started(names: list[str], packages: dict[str, Path], same_head: list[str]) -> Iterator[tuple[str, list[TimedRun]]]:
     """Importing takes longer than a GPU's steps, so as many processes as there are cores do it at once."""
     wave: dict[str, list[TimedRun]] = {}
     for name in names:
-        wave[name] = [TimedRun(packages[side.package]) for side, _ in sides_of(CASES[name])]
+        wave[name] = [TimedRun(packages[side.package]) for side, _ in sides_of(CASES[name], name in same_head)]
         runs = [run for own in wave.values() for run in own]
         if len(runs) >= min(os.cpu_count() or 1, 16) or name == names[-1]:
             for run in runs:
@@ -87,7 +87,7 @@ def started(names: list[str], packages: dict[str, Path]) -> Iterator[tuple[str, 
 def measure(case: Case, runs: list[TimedRun], model: str, options: argparse.Namespace) -> list[Steps]:
     turns, rows = 1 + (case.steps or options.steps), case.workload.rows(options.data)
     job = {"trainer": case.trainer, "task": case.task, "model": model, "lora": case.lora, "has_tools": case.has_tools}
-    for run, (side, forks_head) in zip(runs, sides_of(case), strict=True):
+    for run, (side, forks_head) in zip(runs, sides_of(case, same_head=len(runs) > 2), strict=True):
         config = case.workload.config | side.config | options.config
         batch = config.pop("batch", case.batch)
         config |= {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch, "max_steps": turns}
@@ -108,6 +108,7 @@ def measure(case: Case, runs: list[TimedRun], model: str, options: argparse.Name
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=[*CASES, *COMMANDS], default=list(MAIN_CASES))
+    parser.add_argument("--same-head", nargs="*", choices=CASES, default=list(CASES), help="cases with that column")
     parser.add_argument("--steps", type=int, default=5, help="timed steps, after one to warm up")
     parser.add_argument("--size", choices=["tiny", "small", "large"], default="small", help="only small needs a hub")
     parser.add_argument("--model", help="in place of the model that --size gives for text")
@@ -141,11 +142,11 @@ def main() -> None:
         models = {"text": options.model} if options.model else {}
         for kind in {CASES[name].model if name in CASES else "text" for name in options.cases} - models.keys():
             models[kind] = prepare_model(kind, options.size, Path(folder, kind), texts)
-        for name, runs in started([name for name in options.cases if name in CASES], packages):
+        for name, runs in started([name for name in options.cases if name in CASES], packages, options.same_head):
             try:
                 print_comparison(name, *measure(CASES[name], runs, models[CASES[name].model], options))
             except RunEnded as error:
-                notes.append(f"{name} failed:\n{error}")
+                print(f"{name} failed:\n{error}", flush=True)
                 has_failed = True
             finally:
                 notes += [f"{name}: {line}" for run in runs for line in run.stop()]

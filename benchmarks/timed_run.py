@@ -15,7 +15,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.resources import files
-from importlib.util import find_spec
 from typing import Any, TextIO
 from unittest.mock import patch
 
@@ -126,7 +125,7 @@ def repeating(completions: Completions, device: torch.device) -> Iterator[None]:
     """The two loops draw other samples from a seed. Let each draw, then give it these tokens instead."""
     columns = iter(pad_sequence(list(map(torch.tensor, completions))).to(device))
     multinomial = torch.multinomial
-    if not find_spec("trl.prefix"):  # upstream
+    if "grouped_generation" not in trl.GRPOConfig.__dataclass_fields__:  # upstream
         with patch("torch.multinomial", lambda *args, **kw: multinomial(*args, **kw).copy_(next(columns)[:, None])):
             yield
         return
