@@ -11,7 +11,7 @@ dev: .venv/installed
 	@$(SERIES) lay-out
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: TRL needs Python 3.11 or newer. Pass PYTHON=python3.11 to make.")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 14) or sys.exit("error: this needs Python 3.14 or newer. Pass PYTHON=python3.14 to make.")'
 	$(PYTHON) -m venv .venv
 
 # Laying out comes first: it reports a bad pin or patch in one message, before the long install.
