@@ -2,9 +2,11 @@
 
 import json
 from importlib.resources import files
+from pathlib import Path
 
+from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from .tiny_models import tiny_model
 
@@ -62,6 +64,16 @@ def save_agent(folder):
     tokenizer.save_pretrained(folder)
     tiny_model(vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained(folder)
     return str(folder)
+
+
+def setup(folder):
+    """What a trainer needs besides the saved agent."""
+    tokenizer = AutoTokenizer.from_pretrained(folder, chat_template=Path(TEMPLATE).read_text(), padding_side="left")
+    return {
+        "tools": [double],
+        "processing_class": tokenizer,
+        "train_dataset": Dataset.from_dict({"prompt": [PROMPT] * 2}),
+    }
 
 
 def calls_the_tool_it_is_shown(trainer, prompt_ids, *args, **kwargs):

@@ -46,3 +46,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # every run of a trainer collects garbage, which would go through all that has been imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or extension modules report their objects as leaked

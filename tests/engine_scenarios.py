@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import trl
 
+from . import agent
 from .reward_training import pair_rows, reward_trainer
 from .scripted_training import make_trainer
 from .tiny_models import EOS, as_text, short_run, tiny_tokenizer
@@ -174,6 +175,24 @@ def greedy_training(kind, model, engine, only_evaluate=False, **config):
     metrics = trainer.evaluate() if only_evaluate else trainer.train().metrics
     length = metrics.get("eval_completions/mean_length")
     return observe(trainer, loops=trainer._grouped_generation._logged, length=length)
+
+
+def tools_on_one_process(model, engine):
+    """The model really generates each turn, and the first process's replies are then replaced by calls."""
+
+    class Trainer(trl.GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+            output = super()._generate_single_turn(prompt_ids, *args, **kwargs)
+            return output if self.args.process_index else agent.calls_the_tool_it_is_shown(self, prompt_ids)
+
+    config = {"per_device_train_batch_size": 4, "max_completion_length": 200, "beta": 0.0, "max_steps": 1}
+    config |= {"generation_kwargs": {"max_new_tokens": 3}} | engine_settings(engine)
+    trainer = make_trainer(
+        "grpo", model, trainer_class=Trainer, script=None, trainer_kwargs=agent.setup(model), **config
+    )
+    agent.RESULTS.clear()
+    trainer.train()
+    return {"engine": engine_of(trainer), "results": list(agent.RESULTS)}
 
 
 def vllm_training(kind, model, engine, mode):

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from . import engine_scenarios as scenarios
+from .agent import save_agent
 from .engine_mishaps import run_with_mishaps
 from .processes import run_elsewhere
 from .reward_training import tiny_reward_model
@@ -44,6 +45,7 @@ def jobs_for(model, reward_model, folder):
         jobs |= {
             (kind, mode): job | {"function": scenarios.vllm_training, "mode": mode} for mode in ("server", "colocate")
         }
+    jobs["grpo", "tools"] = {"function": scenarios.tools_on_one_process, "model": save_agent(folder / "agent")}
     hybrid = {"kind": "grpo", "model": save_tiny_model(folder / "hybrid", "qwen3_5_text")}
     jobs["hybrid", "prefixes are carried"] = hybrid | {"function": scenarios.training_in_passes}
     jobs["hybrid", "rollouts end at different times"] = hybrid | {"function": scenarios.greedy_training}
@@ -72,6 +74,9 @@ def test_two_processes(engine, tmp_path, subtests):
     for ((kind, name), job), first, second in zip(jobs.items(), *results, strict=True):
         with subtests.test(f"{kind}: {name}"):
             assert first["engine"] == second["engine"] == engine
+            if name == "tools":
+                assert (first["results"], second["results"]) == ([42] * 4, [])
+                continue
             if name in ("resume", "mishaps"):
                 torch.testing.assert_close(first["resumed"], first["whole"], atol=0, rtol=0)
                 continue

@@ -1,13 +1,10 @@
 """An agent's rollout of four turns, with the tool really called, and the tokens that each turn prefills."""
 
 import json
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
-from datasets import Dataset
-from transformers import AutoTokenizer
 
 from trl.generation import loop
 
@@ -25,12 +22,10 @@ def next_reply(conversation):
 
 @pytest.mark.parametrize("model_type", ["llama", "lfm2"])
 def test_each_token_of_four_turns_goes_through_the_model_once(model_type, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(agent.save_agent(tmp_path))
-    tokenizer.chat_template = Path(agent.TEMPLATE).read_text()
+    extras = agent.setup(agent.save_agent(tmp_path))
+    tokenizer = extras["processing_class"]
     settings = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 2048}
     model = tiny_model(model_type, **settings)
-    extras = {"tools": [agent.double], "processing_class": tokenizer}
-    extras["train_dataset"] = Dataset.from_dict({"prompt": [agent.PROMPT] * 2})
     trainer = make_trainer("grpo", model, script=None, trainer_kwargs=extras, max_completion_length=600)
     turns, replies, counts = [], [], []
 
