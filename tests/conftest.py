@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import zlib
 from fnmatch import fnmatch
@@ -8,6 +9,8 @@ os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # The trainers refuse several GPUs in one process.
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+# Each of a loader's workers would otherwise import all this by itself.
+multiprocessing.set_forkserver_preload(["trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"])
 
 # Each repeats a quicker test with another trainer, engine or installer. Only `make test-all` runs them.
 REPEATS = [
@@ -18,7 +21,16 @@ REPEATS = [
     "*::test_installs_from_git?uv?",
     "*::test_the_commands_end_with_upstreams_weights_with_the_switches_off",
     "*::test_training_gives_the_same_weights_with_evaluation_on_or_off?rloo-*",
+    "*::test_the_loaders_workers_outlast_a_signal_to_all?*-r*",
+    "*::test_on_two_processes_evaluation_is_repeatable_*",
+    "*::test_the_command_on_two_processes_writes_what_one_does",
     "*test_engines.py::*?ddp?",
+    "*test_engines.py::test_an_error_*",
+    # The engines' test has these under ZeRO-3.
+    *(
+        f"*test_{name}.py::*processes*"
+        for name in "dynamic_sampling exact_resume grouped_generation reward_sharing share_prompts_training".split()
+    ),
 ]
 
 

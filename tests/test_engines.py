@@ -18,6 +18,7 @@ from .tiny_models import relative_error, save_tiny_model, tiny_model
 IS_COMPLETE = bool(os.environ.get("ALL_ENGINES"))  # as in `make test-engines`
 ENGINES = ["ddp", "zero2", "zero3", "fsdp2"] if IS_COMPLETE else ["ddp", "zero3"]
 KINDS = ["grpo", "rloo"] if IS_COMPLETE else ["grpo"]
+ONLY_IF_COMPLETE = {"server", "pairs", "a reward model", "flat batches are skipped without sharing"}
 EVALUATING = {"eval_strategy": "steps", "pass_at_k": [2]}
 UNSHARED = {"flat": (11, 12, 14, 15, 17), "share_prompts": False}
 LIKE_ONE_PROCESS = {
@@ -52,7 +53,7 @@ def jobs_for(model, reward_model, folder):
     for kind in [*KINDS, "reward"] if IS_COMPLETE else KINDS:
         job = {"kind": kind, "model": reward_model if kind == "reward" else model, "folder": folder / kind / "bad"}
         jobs[kind, "mishaps"] = job | {"function": run_with_mishaps}
-    return jobs
+    return {key: job for key, job in jobs.items() if IS_COMPLETE or key[1] not in ONLY_IF_COMPLETE}
 
 
 def flat(weights):
