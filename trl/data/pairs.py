@@ -95,7 +95,7 @@ class _LengthLimit:
 
     def admit(self, lengths: np.ndarray, margins: list[Any]) -> np.ndarray:
         """Which of the next pairs fit. `lengths` is (pairs, 2)."""
-        for place, side in np.argwhere(lengths == 0):
+        for place, side in np.argwhere(lengths == 0).tolist():
             raise bad_row(self.dataset_name, self.total + place, _ID_COLUMNS[side], "has no tokens")
         for place, margin in enumerate(margins):
             if fault := margin_fault(margin):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate.logging import get_logger
 from transformers import GenerationConfig, GenerationMixin, StaticCache
@@ -70,7 +69,7 @@ def check_loop(loop: Loop, model: Any, input_ids: torch.Tensor, generation_confi
     generation_config.disable_compile = True
     prompts = Prompts([rows[0, :STEM], rows[0, :short]], padded, of_row=[0, 0, 1], max_new_tokens=BRANCH)
     decoder = loop.decoder(model, prompts, kwargs.get(cache_argument(model)), generation_config)
-    texts, ends = [0, 1, 0], np.array([STEM, STEM, short]) - 1
+    texts, ends = [0, 1, 0], torch.tensor([STEM, STEM, short]) - 1
     steps = [(decoder.prefill(), expected[texts, ends])]
     with loop.decoding(model, BRANCH, generation_config):
         for step in range(BRANCH):

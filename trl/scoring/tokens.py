@@ -78,7 +78,8 @@ def _run_head(
     layout = carry.layout
     slots = np.concatenate([layout.slots(last.path)[row.wanted] for row, last in rows.items()])
     _, firsts, inverse = np.unique(slots, return_index=True, return_inverse=True)
-    pairs = np.stack([slots, np.concatenate([row.labels for row in rows]), firsts[inverse]])
+    row_labels: list[Any] = [row.labels for row in rows]
+    pairs = np.stack([slots, np.concatenate(row_labels), firsts[inverse]])
     slots_there, labels, first_of_slot = torch.from_numpy(pairs).to(device)
     candidates = [row.candidates for row in rows if row.candidates is not None and len(row.wanted)]
     router_logits: list[torch.Tensor] = []
