@@ -20,7 +20,8 @@ _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 
 
 def without_adapters(model: Any) -> Any:
-    return model.get_base_model() if is_peft_model(model) else model
+    # Every step asks, and `is_peft_model` reads the installed packages' metadata each time.
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def is_compiled(args: TrainingArguments) -> bool:
