@@ -186,7 +186,8 @@ def test_two_processes_train_and_log_as_one_does(llama, tmp_path):
         assert [a + b for a, b in zip(first["trained"], second["trained"], strict=True)] == alone["trained"]
         assert relative_error(first["gradients"], alone["gradients"]) < 1e-4
         for ours, theirs in zip(first["logs"], alone["logs"], strict=True):
-            del ours["sharing/computed_fraction"], theirs["sharing/computed_fraction"]  # each process has its own tree
+            for log in (ours, theirs):
+                log.pop("sharing/computed_fraction", None)  # each process has its own tree
             assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
 
 

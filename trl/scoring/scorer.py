@@ -12,6 +12,7 @@ from torch import nn
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from ..models.noise import noisy_module
+from ..models.resharding import reshard
 from ..prefix.model import PrefixModel
 from ..prefix.self_check import check_tree, failure
 from ..prefix.support import fallback_reason, is_sharded, without_adapters
@@ -58,12 +59,13 @@ def _gather_head_with_model(model: Any) -> None:
     """
     A fused head reads its weight without calling its layer. ZeRO-3 notices that only if it finds the weight sharded,
     and otherwise does not gather it for the backward pass. After the self-check, it may have been prefetched.
+    This must come before any forward pass, since ZeRO-3 then expects the same weights in each.
     """
+    import deepspeed
+
     head = without_adapters(model).get_output_embeddings()
     for weight in head.parameters() if head is not None else ():
-        if weight.requires_grad and hasattr(weight, "ds_id"):
-            import deepspeed
-
+        if weight.requires_grad:
             deepspeed.zero.register_external_parameter(model, weight)
 
 
@@ -127,6 +129,8 @@ class Scorer:
         if shared.recurrent_layers and is_deepspeed_zero3_enabled():
             logger.warning(f"share_prompts: off{subject}, because ZeRO-3 shards its recurrent layers. ZeRO-2 shares.")
             return
+        if is_deepspeed_zero3_enabled():
+            _gather_head_with_model(model)
         self._shared[model] = shared
         self._costs[shared], self._unchecked[model] = Costs.of(shared, self.args), subject
         is_in_place = all(weight.device.type == self.args.device.type for weight in model.parameters())
@@ -152,10 +156,10 @@ class Scorer:
         """A sharded model runs only inside its engine, whose backward pass is not ours to call."""
         subject, device, sharded = self._unchecked.pop(model), self.args.device, is_sharded(wrapped)
         with_gradient = model is self.model and not sharded
-        _gather_head_with_model(model)
         check = partial(check_tree, self._shared[model], wrapped if sharded else model, device, with_gradient)
         with self.accelerator.autocast():
             reason = failure(model, device, check)
+        reshard(model)  # vLLM's copy of the weights may be read next, from the shards
         if reason:
             self._stop_sharing(model, f"{subject}, because {reason}")
 
