@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 
 from . import ROOT
 
@@ -54,6 +55,8 @@ def main() -> None:
     report, outcomes = f"# {device}\n\n{libraries}\n\n", []
     tests = ["pytest", "-q", "-rfEs", "--tb=short", "--show-capture=no", "--disable-warnings"]
     tests += ["--numprocesses=auto", "--maxprocesses=12"] if find_spec("xdist") else []
+    if Version(version("transformers")) < Version("5.27"):  # in 5.17 at least, LFM2 falls back in scoring
+        tests += ["-k", "not (lfm2 and (test_hybrids or test_preference_sharing))"]
     tests += [f"tests/test_{name}.py" for name in TESTS]
     benchmark = ["benchmarks.compare", "--size", "tiny" if options.rehearse else "large", "--cases", *CASES.split()]
     for title, arguments, variables in [

@@ -152,7 +152,7 @@ def timed_rollouts(recorder: StepRecorder, trainer_class: Any, has_tools: bool, 
     is_grpo = trainer_class is trl.GRPOTrainer
 
     class TimedTrainer(trainer_class):
-        def _generate_single_turn(self, prompt_ids: Completions, *args: Any) -> Any:
+        def _generate_single_turn(self, prompt_ids: Completions, *args: Any, **kwargs: Any) -> Any:
             turn = len(recorder.completions)
             given = recorder.to_repeat[turn] if recorder.to_repeat else None
             if has_tools:
@@ -160,7 +160,7 @@ def timed_rollouts(recorder: StepRecorder, trainer_class: Any, has_tools: bool, 
             output: Any = (given, None, None) if is_grpo else given
             if generates:
                 with repeating(given, self.args.device) if given else nullcontext(), recorder.rollout():
-                    output = super()._generate_single_turn(prompt_ids, *args)
+                    output = super()._generate_single_turn(prompt_ids, *args, **kwargs)
             recorder.completions.append(output[0] if is_grpo else output)
             if given and recorder.completions[-1] != given:
                 raise RuntimeError("The sides' completions differ, so their times cannot be compared.")

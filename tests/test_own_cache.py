@@ -12,6 +12,7 @@ from transformers import CompileConfig, GenerationConfig
 
 from trl.generation import loop
 from trl.generation.decoder import Turns
+from trl.prefix.mixers.recurrent import cache_argument
 
 from .architectures import rollout_error
 from .scripted_training import make_trainer
@@ -61,7 +62,7 @@ def test_a_token_takes_no_more_operations_or_state_than_in_transformers_loop(fam
         sizes = []
 
         def measure(module, args, outputs):
-            values = [value for layer in outputs.cache.layers for value in vars(layer).values()]
+            values = [value for layer in outputs[cache_argument(model)].layers for value in vars(layer).values()]
             values += [each for value in values if isinstance(value, dict) for each in value.values()]
             sizes.append(sum(value.nbytes for value in values if isinstance(value, torch.Tensor)))
 

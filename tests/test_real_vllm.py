@@ -78,7 +78,7 @@ def train_and_evaluate(kind, model, **settings):
         "training": [logs for logs in trainer.state.log_history if "loss" in logs],
         "completions": [completion_ids for _, completion_ids in evaluations],
         "shortfall": {name: worst_shortfall(each, *evaluations[0]) for name, each in models.items()},
-        "speed_ups": trainer.share_prompts and trainer.skip_zero_advantage,
+        "speed_ups": bool(trainer._scorer.shared(trainer.model)) and trainer._scorer.skips_flat_rows,
     }
 
 

@@ -193,10 +193,10 @@ def test_flash_attention_is_given_the_right_sequences(monkeypatch, model_type):
 
     def import_stand_in(implementation, *args, **kwargs):
         asked_for.add(implementation)
-        process_kwargs = modeling_flash_attention_utils._lazy_define_process_function(varlen_stand_in)
-        return (None, varlen_stand_in, None, None, None), (process_kwargs, None)
+        return None, varlen_stand_in, None, None, None
 
-    monkeypatch.setattr(modeling_flash_attention_utils, "lazy_import_flash_attention", import_stand_in)
+    monkeypatch.setattr(modeling_flash_attention_utils, "_lazy_imports", import_stand_in)
+    monkeypatch.setattr(modeling_flash_attention_utils, "_loaded_implementation", None)
     model, reference = (prepared(tiny_model(model_type, "eager", **windowed(model_type))) for _ in range(2))
     model.config._attn_implementation = "flash_attention_2"
     assert_exact(model, reference)

@@ -92,7 +92,7 @@ def short_run(config_class, **settings):
     }
     settings = defaults | settings
     if "activation_checkpointing" not in config_class.__dataclass_fields__:  # vLLM holds transformers back
-        settings["gradient_checkpointing"] = settings.pop("activation_checkpointing")
+        settings = {name.replace("activation_checkp", "gradient_checkp"): value for name, value in settings.items()}
     return config_class(**settings)
 
 
