@@ -66,7 +66,7 @@ def train_and_evaluate(kind, model, **settings):
     settings |= {"num_generations_eval": 2, "max_completion_length_eval": 6, "temperature_eval": 0}
     # A second round replaces prompt 10, and none is left for the others, so the second step keeps a flat group.
     settings |= {"dynamic_sampling": True, "dynamic_sampling_max_rounds": 2, "flat": (10, 13, 14, 15, 16, 17)}
-    settings |= {"learning_rate": 2.0 if "lora" in settings else 0.5, "max_grad_norm": 0}  # far enough to show
+    settings |= {"learning_rate": 10.0 if "lora" in settings else 0.5, "max_grad_norm": 0}  # far enough to show
     trainer = policy_trainer(kind, model, None, scripted=False, compute_metrics=keep, **settings)
     trainer.train()
     trainer.evaluate()
