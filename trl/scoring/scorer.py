@@ -55,6 +55,10 @@ def in_passes(compute_loss: Callable[..., Any]) -> Callable[..., Any]:
     return compute_loss_of_the_pass
 
 
+def _log_fallback(why: str) -> None:
+    logger.warning(f"share_prompts: off{why}.")
+
+
 def _gather_head_with_model(model: Any) -> None:
     """
     A fused head reads its weight without calling its layer. ZeRO-3 notices that only if it finds the weight sharded,
@@ -121,15 +125,13 @@ class Scorer:
         subject = f" for {name}" if name else ""
         # Warnings, because Python shows nothing lower by default, and the paths differ severalfold in speed.
         if reason := fallback_reason(model, self.args, noisy) or self.head_fallback_reason(model):
-            logger.warning(f"share_prompts: off{subject}, because {reason}.")
-            return
+            return _log_fallback(f"{subject}, because {reason}")
         shared, engine = PrefixModel(model), self.accelerator.distributed_type
-        # It gathers weights for each call of a layer, and each process's tree makes its own number of calls. Marked
-        # as a leaf, a layer that is called by keyword would have its gradients reduced before they exist.
-        if shared.recurrent_layers and is_deepspeed_zero3_enabled():
-            logger.warning(f"share_prompts: off{subject}, because ZeRO-3 shards its recurrent layers. ZeRO-2 shares.")
-            return
         if is_deepspeed_zero3_enabled():
+            # It gathers weights for each call of a layer, and each process's tree makes its own number of calls.
+            # Marked as a leaf, a layer that is called by keyword would have its gradients reduced before they exist.
+            if shared.recurrent_layers:
+                return _log_fallback(f"{subject}, because ZeRO-3 shards its recurrent layers. ZeRO-2 shares")
             _gather_head_with_model(model)
         self._shared[model] = shared
         self._costs[shared], self._unchecked[model] = Costs.of(shared, self.args), subject
@@ -164,7 +166,7 @@ class Scorer:
             self._stop_sharing(model, f"{subject}, because {reason}")
 
     def _stop_sharing(self, model: nn.Module, why: str) -> None:
-        logger.warning(f"share_prompts: off{why}.")
+        _log_fallback(why)
         del self._shared[model]
         self._step = None
 
