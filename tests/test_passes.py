@@ -55,8 +55,8 @@ def test_carried_prefixes_give_the_update_of_each_sequence_run_alone(kind, model
     settings = step_of(24, 1, num_generations=8, activation_checkpointing=checkpointing is not None)
     settings["activation_checkpointing_kwargs"] = {"use_reentrant": checkpointing}
     extras = {"reward_funcs": rollouts, "train_dataset": few_shot(30, 12, 3, 20)}
-    _, record = train(kind, model, trainer_kwargs=extras, **settings)
-    if kind == "grpo":  # RLOO may score the old policy too
+    trainer, record = train(kind, model, trainer_kwargs=extras, **settings)
+    if "old_logps" not in trainer._buffered_inputs[0]:  # without `on-policy-ratio`, RLOO scores the old policy too
         assert 3 < len(record.input_shapes) < 24 and sum(length >= 30 for _, length in record.input_shapes) < 8
     expected = policy_gradient(kind, AutoModelForCausalLM.from_pretrained(model).to(DEVICE), rollouts.rows, 8)
     assert relative_error(record.gradients[0], expected) < 1e-4

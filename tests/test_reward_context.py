@@ -55,7 +55,7 @@ def test_a_prompt_that_a_reward_model_could_never_score_is_refused_at_the_start(
 
 @pytest.mark.parametrize("model_type", JUDGES)
 def test_a_text_that_overflows_later_is_unscored_and_counted(kind, model_type, tmp_path):
-    lengths, model = iter([2, 6, 7, 12] * 2), judge(model_type).eval()
+    lengths, model = iter([2, 6, 7, 12] * 2), judge(model_type)
     model.config.name_or_path = "judge"
     trainer = with_judge(kind, tmp_path, model, [10, 10], script=lambda rng: [*[8] * next(lengths), EOS])
     trainer.train()
