@@ -177,6 +177,16 @@ def greedy_training(kind, model, engine, only_evaluate=False, **config):
     return observe(trainer, loops=trainer._grouped_generation._logged, length=length)
 
 
+def generation_by_length(model, engine):
+    """The first process has prompts of two lengths, and the second of one."""
+    trainer = policy_trainer(
+        "grpo", model, engine, scripted=False, top_k=1, max_completion_length=4, ds3_gather_for_generation=False
+    )
+    trainer.evaluate()  # which sets the engine up
+    prompts = [[5, 6], [7, 8]] if trainer.args.process_index else [[5, 6], [7, 8, 9]]
+    return prompts, trainer._generate_single_turn(prompts, None, 1)[0]
+
+
 def tools_on_one_process(model, engine):
     """The model really generates each turn, and the first process's replies are then replaced by calls."""
 

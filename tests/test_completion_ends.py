@@ -105,15 +105,21 @@ def test_a_stop_string_that_is_empty_or_no_text_is_refused(config_class, given):
         short_run(config_class, generation_kwargs={"stop_strings": given})
 
 
+BOUND_BY_WIDTH = ["gpt_neo", "mpt", "bart"]
 UNEVEN = Dataset.from_dict({"prompt": [as_text(range(3, 3 + length)) for length in (24, 31, 20, 4)]})
 
 
 @pytest.mark.parametrize(
     ("model_type", "backend_name"),
-    [("gpt2", "default"), ("gpt2", "plain"), *(("llama", name) for name in BACKENDS)],
+    [
+        ("gpt2", "default"),
+        ("gpt2", "plain"),
+        *((name, "default") for name in BOUND_BY_WIDTH),
+        *(("llama", name) for name in BACKENDS),
+    ],
 )
 def test_each_completion_ends_at_the_context_and_counts_as_clipped(kind, model_type, backend_name, tmp_path):
-    model = save_tiny_model(tmp_path, model_type, max_position_embeddings=32)
+    model = save_tiny_model(tmp_path, model_type, max_position_embeddings=32, max_seq_len=32)
     with backend(backend_name, model) as settings:
         rows, gradient, logs = one_step(kind, model, UNEVEN, max_completion_length=16, **settings)
     unfinished = [(len(prompt), len(ids)) for prompt, ids, _ in rows if ids[-1] != EOS]
@@ -122,8 +128,11 @@ def test_each_completion_ends_at_the_context_and_counts_as_clipped(kind, model_t
     assert_gradient_is_of(rows, gradient, kind, model)
 
 
-def test_a_model_whose_mask_is_as_wide_as_its_context_ends_with_the_longest_prompt(kind, tmp_path):
-    layers = {"attention_types": [[["global"], 2]], "num_layers": 2}
-    model = save_tiny_model(tmp_path, "gpt_neo", max_position_embeddings=36, **layers)
-    rows, gradient, _ = one_step(kind, model, UNEVEN, max_completion_length=16)
-    assert max(len(ids) for _, ids, _ in rows) == 5 and torch.isfinite(gradient).all()
+@pytest.mark.parametrize("model_type", ["bart", "rwkv"])
+def test_a_model_that_would_count_padding_completes_each_prompt_as_it_does_alone(kind, model_type, tmp_path):
+    folder = save_tiny_model(tmp_path, model_type)
+    rows, _, _ = one_step(kind, folder, UNEVEN, max_completion_length=6, top_k=1)
+    model = AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+    for prompt, completion, _ in rows:
+        logits = model(torch.tensor([prompt + completion], device=DEVICE), use_cache=False).logits
+        assert logits[0, len(prompt) - 1 : -1].argmax(1).tolist() == completion

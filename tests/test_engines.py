@@ -125,6 +125,16 @@ def test_generation_with_sharded_weights_keeps_in_step(tmp_path):
         assert run["length"] == pytest.approx(scenarios.greedy_training(**job, engine=None)["length"])
 
 
+@pytest.mark.skipif("zero2" not in ENGINES, reason="in `make test-engines`")
+def test_sharded_processes_with_other_numbers_of_prompt_lengths_keep_in_step(tmp_path):
+    job = {"model": save_tiny_model(tmp_path / "model", "bart"), "engine": "zero3"}
+    model = tiny_model("bart").eval()
+    for ((prompts, completions),) in run_elsewhere(scenarios.generation_by_length, [job], tmp_path, processes=2):
+        for prompt, completion in zip(prompts, completions, strict=True):
+            logits = model(torch.tensor([prompt + completion])).logits
+            assert logits[0, len(prompt) - 1 : -1].argmax(1).tolist() == completion
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_error_on_one_process_ends_the_run_with_its_message(engine, tmp_path, capfd):
     job = {"model": save_tiny_model(tmp_path / "model"), "engine": engine}

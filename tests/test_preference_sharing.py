@@ -12,7 +12,8 @@ from .by_hand import gradient_of, log_probabilities
 from .processes import run_elsewhere
 from .reward_training import pair_rows
 from .scripted_training import Record
-from .tiny_models import DEVICE, EOS, as_text, relative_error, save_tiny_model, short_run
+from .tiny_models import DEVICE, EOS, IMAGE, as_text, relative_error, save_tiny_model, short_run, tiny_tokenizer
+from .tiny_vision import tiny_qwen_vl
 
 
 pytest_plugins = ["tests.fixtures"]
@@ -103,6 +104,19 @@ def test_dpos_first_gradient_is_that_of_each_sequence_run_alone(llama):
         loss = loss - 0.1 * 0.5 * (chosen - rejected) / len(PAIRS)  # the sigmoid's slope, while the reference is equal
     gradients, _ = run("dpo", llama, per_device_train_batch_size=1, gradient_accumulation_steps=16, max_grad_norm=0)
     assert relative_error(gradients[0], gradient_of(model, loss)) < 1e-4
+
+
+def test_the_log_says_once_that_batches_with_images_run_padded(caplog):
+    args = short_run(trl.DPOConfig, per_device_train_batch_size=1)
+    model, dataset = tiny_qwen_vl(), Dataset.from_list(PAIRS)
+    trainer = trl.DPOTrainer(model, tiny_qwen_vl(), args, train_dataset=dataset, processing_class=tiny_tokenizer())
+    ids = torch.tensor([[5, *[IMAGE] * 4, 6, 7, last] for last in (8, 9)])
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "completion_mask": (ids > 6).long()}
+    batch |= {"pixel_values": torch.randn(32, 24), "image_grid_thw": torch.tensor([[1, 4, 4]] * 2)}
+    trainer.data_collator = lambda rows: batch | {"mm_token_type_ids": (ids == IMAGE).long()}
+    trainer.train()
+    (line,) = [message for message in caplog.messages if "share_prompts: off" in message]
+    assert "for some batches" in line and "pixel_values" in line
 
 
 def test_two_processes_whose_losses_talk_to_each_other_keep_in_step(llama, tmp_path):

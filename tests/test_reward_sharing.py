@@ -103,6 +103,17 @@ def test_a_left_padded_batch_gets_the_scores_of_a_right_padded_one():
     torch.testing.assert_close(scores, scores_and_gradient(tiny_reward_model("gpt2"), False)[0], atol=1e-4, rtol=0)
 
 
+def test_the_log_says_when_a_collators_own_inputs_keep_a_batch_padded(caplog):
+    def with_positions(examples):
+        sequences = [example[side] for side in ("chosen_ids", "rejected_ids") for example in examples]
+        batch = tiny_tokenizer().pad({"input_ids": sequences}, padding_side="right", return_tensors="pt")
+        return {**batch, "position_ids": batch["attention_mask"].cumsum(1)}
+
+    shapes = scores_and_gradient(tiny_reward_model(), True, trainer_kwargs={"data_collator": with_positions})[2]
+    assert {rows for rows, _ in shapes} == {2 * len(PAIRS)}
+    assert "off for some batches, because this trainer does not share with position_ids" in caplog.text
+
+
 def training_run(lora=None, **config):
     extras = {"peft_config": lora and LoraConfig(lora_dropout=0.05, init_lora_weights=False, **lora)}
     # A system prompt, to be carried from pass to pass.

@@ -14,10 +14,18 @@ from .tiny_vision import tiny_qwen_vl
 
 pytest_plugins = ["tests.fixtures"]
 PATHS = {"default": {}, "plain": switched_off("share_prompts", "grouped_generation", "skip_zero_advantage")}
+POSITIONS = {
+    "learned": "gpt2",
+    "offset": "opt",
+    "rotary": "llama",
+    "ALiBi": "bloom",
+    "by column": "bart",
+    "none": "rwkv",
+}
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("model_type", ["gpt2", "opt", "llama", "bloom"], ids=["learned", "offset", "rotary", "ALiBi"])
+@pytest.mark.parametrize("model_type", POSITIONS.values(), ids=POSITIONS)
 def test_the_update_is_that_of_each_sequence_run_alone(kind, path, model_type, tmp_path):
     sizes = {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0} if model_type == "opt" else {}
     folder, rollouts = save_tiny_model(tmp_path, model_type, **sizes), Rollouts()

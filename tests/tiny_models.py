@@ -32,12 +32,15 @@ _ROUTED_EXPERTS = _EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group":
 _DELTA_RULE = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
 _DELTA_RULE |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 _BY_MODEL_TYPE = {
+    "bart": {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48, "dropout": 0.0}
+    | {"init_std": 0.2, "forced_eos_token_id": None},
     "deepseek_v3": _ROUTED_EXPERTS
     | {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "v_head_dim": 8}
     | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8},
     "gemma2": {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
     "glm4_moe": _ROUTED_EXPERTS,
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "gpt_neo": {"attention_types": [[["global"], 2]], "num_layers": 2},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen2_moe": _EXPERTS | {"shared_expert_intermediate_size": 16},

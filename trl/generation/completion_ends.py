@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,10 @@ from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaLis
 
 from ..extras.stop_strings import StopStrings
 from ..models.context import context_length
-from ..models.positions import language_model, takes_positions
+from ..models.positions import counts_padding, is_bound_by_padded_width, language_model
+from .by_length import generate_by_length
 
 
-# They take positions, but also keep a mask or a table that is only as wide as their context.
-_BOUND_BY_PADDED_WIDTH = ("big_bird", "gpt_neo", "openai-gpt")
 # Decoding waits for an accelerator. What a row generates past its stop string is cut off afterwards.
 _ACCELERATOR_TOKENS_BETWEEN_CHECKS = 8
 
@@ -65,24 +65,29 @@ class CompletionEnds:
     def _may_overflow(self, width: int, config: GenerationConfig) -> bool:
         return self.context is not None and width + (config.max_new_tokens or math.inf) > self.context
 
-    def generate_kwargs(self, mask: torch.Tensor, config: GenerationConfig) -> dict[str, Any]:
-        """For `model.generate`, on prompts with this attention mask."""
-        stops, width = self._stops, mask.size(1)
-        if not stops.strings and not self._may_overflow(width, config):
-            return {}
-        lengths = mask.sum(1)
-        if not takes_positions(self.model) or self.model.config.model_type in _BOUND_BY_PADDED_WIDTH:
-            lengths = lengths.clamp(min=width)
-        ended = _Ended(stops, width, (self.context or math.inf) - lengths)
-        return {"stopping_criteria": StoppingCriteriaList([ended])}
+    def generate(self, model: Any, inputs: dict[str, Any], config: GenerationConfig) -> torch.Tensor:
+        """Do what `model.generate(**inputs, generation_config=config)` does, and end each row by itself."""
+        generate = partial(self._generate, model, config)
+        if not (counts_padding(self.model) or is_bound_by_padded_width(self.model)):
+            return generate(inputs)
+        can_be_padded = not counts_padding(self.model) and not self._may_overflow(inputs["input_ids"].size(1), config)
+        return generate_by_length(generate, inputs, config.pad_token_id, can_be_padded, model)
+
+    def _generate(self, model: Any, config: GenerationConfig, inputs: dict[str, Any]) -> torch.Tensor:
+        stops, mask = self._stops, inputs["attention_mask"]
+        if stops.strings or self._may_overflow(mask.size(1), config):
+            ended = _Ended(stops, mask.size(1), (self.context or math.inf) - mask.sum(1))
+            inputs = inputs | {"stopping_criteria": StoppingCriteriaList([ended])}
+        with self.generating(mask.size(1), config):
+            return model.generate(**inputs, generation_config=config)
 
     @contextmanager
-    def generating(self, prompt_ids: list[list[int]], config: GenerationConfig) -> Iterator[None]:
+    def generating(self, prompt_width: int, config: GenerationConfig) -> Iterator[None]:
         """Generate in here, without vLLM."""
         with ExitStack() as stack:
             stack.callback(vars(config).update, stop_strings=config.stop_strings)
             config.stop_strings = None  # or transformers would add a criterion of its own
-            if self._may_overflow(max(map(len, prompt_ids), default=0), config):
+            if self._may_overflow(prompt_width, config):
                 model = language_model(self.model)
                 stack.enter_context(model.register_forward_pre_hook(self._clamp_positions, with_kwargs=True))
             yield

@@ -112,7 +112,7 @@ class Scorer:
         self._unchecked: dict[nn.Module, str] = {}  # with what the log calls each
         self._step: Step | None = None
         self._batches_left = 0  # of the optimizer step
-        self._is_in_training_step = False
+        self._is_in_training_step = self._has_run_padded = False
 
     def head_fallback_reason(self, model: nn.Module) -> str | None:
         return None
@@ -169,6 +169,11 @@ class Scorer:
         _log_fallback(why)
         del self._shared[model]
         self._step = None
+
+    def log_padded_batch(self, unserved: Iterable[str]) -> None:
+        if not self._has_run_padded:
+            _log_fallback(f" for some batches, because this trainer does not share with {', '.join(sorted(unserved))}")
+        self._has_run_padded = True
 
     def read(self, inputs: Any) -> Batch | None:
         """The rows of a batch from the trainer's loader, or `None` if it has more than text."""

@@ -20,8 +20,11 @@ from .scorer import Scorer
 from .step import Batch
 
 
+_TEXT_INPUTS, _IGNORED = {"input_ids", "attention_mask"}, {"margin", "use_cache"}
+
+
 def _is_text(inputs: Any) -> bool:
-    return isinstance(inputs, Mapping) and inputs.keys() - {"margin", "use_cache"} == {"input_ids", "attention_mask"}
+    return isinstance(inputs, Mapping) and inputs.keys() - _IGNORED == _TEXT_INPUTS
 
 
 def _read(inputs: Any, pad_token_id: int) -> Batch:
@@ -83,7 +86,10 @@ class SequenceScorer(Scorer):
     def __call__(self, model: nn.Module, inputs: Any) -> Any:
         """Do what `model(**inputs)` does, but for the `logits` alone."""
         shared = self.shared(model)
-        if shared is None or not _is_text(inputs):
+        if shared is None:
+            return model(**inputs)
+        if not _is_text(inputs):
+            self.log_padded_batch(inputs.keys() - _TEXT_INPUTS - _IGNORED or ["no attention_mask"])
             return model(**inputs)
         head = partial(_run_head, shared, model, inputs["input_ids"].device)
         rows = self.score(model, head, partial(_read, inputs, shared.config.pad_token_id))

@@ -185,7 +185,10 @@ class TokenScorer(Scorer):
         `support_ids` may cover only the last columns. Without a gradient, a pass holds as much as `batch_size` rows.
         """
         shared = self.shared(model)
-        if shared is None or inputs.keys() - _TEXT_INPUTS - {"images"}:
+        if shared is None:
+            return self.score_padded(model, labels, inputs)
+        if unserved := inputs.keys() - _TEXT_INPUTS - {"images"}:
+            self.log_padded_batch(unserved)
             return self.score_padded(model, labels, inputs)
         ids, routing = inputs["input_ids"], bool(inputs.get("output_router_logits"))
 
