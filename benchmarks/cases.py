@@ -19,8 +19,9 @@ class Workload:
     config: dict[str, Any]
     rewrite: Callable[[Rows], Rows] = list
 
-    def rows(self, data: Path | None) -> Rows:
-        return self.rewrite(self._read(data))
+    def rows(self, data: Path | None, longer: int = 1) -> Rows:
+        rows = self._read(data)
+        return self.rewrite(_joined(rows, longer) if longer > 1 else rows)
 
     def _read(self, data: Path | None) -> Rows:
         """The file's rows or, without the data, made-up ones of about their length."""
@@ -45,9 +46,14 @@ def _text(row: dict[str, Any]) -> str:
     return row["prompt"][-1]["content"]
 
 
-def _five_in_one(rows: Rows) -> Rows:
-    texts = ("\n\n".join(map(_text, rows[start : start + 5])) for start in range(0, len(rows), 5))
-    return [{"prompt": [{"role": "user", "content": text}]} for text in texts]
+def _joined(rows: Rows, count: int) -> Rows:
+    """Each row's prompt after those of the `count - 1` rows before it."""
+    texts = (
+        "\n\n".join(_text(rows[last - back]) for back in reversed(range(count))) for last in range(0, len(rows), count)
+    )
+    return [
+        row | {"prompt": [{"role": "user", "content": text}]} for row, text in zip(rows[::count], texts, strict=True)
+    ]
 
 
 def _after_examples(rows: Rows) -> Rows:
@@ -82,7 +88,6 @@ ONE_GROUP = replace(LONG, rows_per_step=8)
 FEW_SHOT = Workload("gsm8k.jsonl", 55, 8, _groups(4, 64), _after_examples)
 PICTURES = Workload("gsm8k.jsonl", 55, 8, _groups(8, 32), _with_pictures)
 AGENT = Workload("gsm8k.jsonl", 55, 8, _groups(8, 1024))
-LARGE = Workload("xquad_en.jsonl", 190, 32, _groups(8, 256), _five_in_one)
 TINY = Workload("gsm8k.jsonl", 55, 4, _groups(2, 8), _first_words)
 ENDLESS = Workload("gsm8k.jsonl", 55, 16, _groups(8, 2000) | {"generation_kwargs": {"min_new_tokens": 2000}})
 
@@ -114,6 +119,7 @@ class Case:
 CLI_LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "task_type": "CAUSAL_LM"}  # what `--use_peft` gives
 FASTEST = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "activation_checkpointing": False}
 STATIC = {"cache_implementation": "static"}
+VLLM = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 1024, "vllm_gpu_memory_utilization": 0.2}
 
 MAIN_CASES = {
     "long": Case(LONG),
@@ -132,10 +138,17 @@ MAIN_CASES = {
     "noise": Case(LONG, batch=16, task="evaluate", against=Side("upstream")),
 }
 CASES = MAIN_CASES | {
-    "large": Case(LARGE),
     "batch-1-lora": Case(LONG, batch=1, lora=CLI_LORA),
     "compiled-peer": Case(
         LONG, 16, task="roll out", baseline=Side("upstream", FASTEST | STATIC), against=Side("fork", FASTEST)
+    ),
+    # vLLM cannot be given the other side's tokens, so both generate the most.
+    "vllm-peer": Case(
+        LONG,
+        16,
+        task="roll out",
+        baseline=Side("upstream", FASTEST | VLLM | {"generation_kwargs": {"min_tokens": 64}}),
+        against=Side("fork", FASTEST | {"generation_kwargs": {"min_new_tokens": 64}}),
     ),
     "compiled": Case(LONG, 16, task="roll out", against=Side("fork", STATIC)),
     "tiny-endless": Case(ENDLESS, 16, task="roll out", model="tiny"),

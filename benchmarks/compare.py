@@ -85,13 +85,13 @@ def started(names: list[str], packages: dict[str, Path], same_head: list[str]) -
 
 
 def measure(case: Case, runs: list[TimedRun], model: str, options: argparse.Namespace) -> list[Steps]:
-    turns, rows = 1 + (case.steps or options.steps), case.workload.rows(options.data)
+    turns, rows = 1 + (case.steps or options.steps), case.workload.rows(options.data, options.longer)
     job = {"trainer": case.trainer, "task": case.task, "model": model, "lora": case.lora, "has_tools": case.has_tools}
     for run, (side, forks_head) in zip(runs, sides_of(case, same_head=len(runs) > 2), strict=True):
         config = case.workload.config | side.config | options.config
-        batch = config.pop("batch", case.batch)
+        batch = config.pop("batch", case.batch) * (1 if case.task == "train" else options.more)
         config |= {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch, "max_steps": turns}
-        config["gradient_accumulation_steps"] = case.workload.rows_per_step // batch
+        config["gradient_accumulation_steps"] = case.workload.rows_per_step * options.more // batch
         run.ask(job | {"rows": rows, "config": config, "forks_head": forks_head})
     for run in runs:
         run.answer()
@@ -111,6 +111,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--same-head", nargs="*", choices=CASES, default=list(CASES), help="cases with that column")
     parser.add_argument("--steps", type=int, default=5, help="timed steps, after one to warm up")
     parser.add_argument("--size", choices=["tiny", "small", "large"], default="small", help="only small needs a hub")
+    parser.add_argument("--more", type=int, default=1, help="this many times the rows in a step")
+    parser.add_argument("--longer", type=int, default=1, help="this many prompts joined into one")
     parser.add_argument("--model", help="in place of the model that --size gives for text")
     parser.add_argument("--config", type=json.loads, default={}, help="trainer settings for every side, as JSON")
     parser.add_argument(
@@ -120,8 +122,8 @@ def parse_options() -> argparse.Namespace:
         help="folder with the workloads' files (default: ../shared/data, or made-up text without it)",
     )
     options = parser.parse_args()
-    if options.steps < 1:
-        parser.error("--steps must be at least 1")
+    if min(options.steps, options.more, options.longer) < 1:
+        parser.error("--steps, --more and --longer must be at least 1")
     for workload in (LONG, SHORT, PAIRS):
         if options.data is not None and not (options.data / workload.file).is_file():
             parser.error(f"{options.data} has no {workload.file}")

@@ -154,7 +154,7 @@ def timed_rollouts(recorder: StepRecorder, trainer_class: Any, has_tools: bool, 
     class TimedTrainer(trainer_class):
         def _generate_single_turn(self, prompt_ids: Completions, *args: Any, **kwargs: Any) -> Any:
             turn = len(recorder.completions)
-            given = recorder.to_repeat[turn] if recorder.to_repeat else None
+            given = recorder.to_repeat[turn] if recorder.to_repeat and not self.use_vllm else None
             if has_tools:
                 given = agents_turn(self.processing_class, turn, len(prompt_ids))
             output: Any = (given, None, None) if is_grpo else given
@@ -178,12 +178,18 @@ def time_batches(recorder: StepRecorder, trainer: Any, task: str) -> None:
     for turn in range(trainer.args.max_steps):
         start = turn * prompts if task == "evaluate" else 0  # other lengths would be compiled anew
         batch, logs = trainer.train_dataset.select(range(start, start + prompts)), {}
+        trainer.state.global_step = turn  # so that vLLM is sent the weights each time, as in training
         recorder.on_step_begin()
         if task == "evaluate":
             logs = trainer.evaluate(batch)
         else:
             trainer._generate([prompt for prompt in batch["prompt"] for _ in range(trainer.num_generations)])
         recorder.on_step_end()
+        if (
+            trainer.args.cache_implementation == "static"
+            and not torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        ):
+            raise RuntimeError("Nothing was compiled, so this is not the compiled step's time.")
         recorder.report(logs)
 
 
