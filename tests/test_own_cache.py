@@ -47,6 +47,18 @@ def test_a_rollout_on_long_prompts_takes_under_a_third_of_the_multiplications(fa
     assert multiplications(loop.Loop()) <= 0.3 * multiplications(None)
 
 
+def test_a_step_seldom_moves_the_earlier_keys_and_gives_transformers_tokens():
+    model, rows, places = tiny_model("qwen3_5_text").eval(), groups(40, 31, copies=1), []
+
+    def note(module, args, outputs):
+        places.append(outputs.past_key_values.layers[1].keys)  # kept, so that no address is used again
+
+    with model.register_forward_hook(note):
+        ours = generate(model, rows, loop.Loop(), max_new_tokens=70, do_sample=False)
+    assert len(places) == 70 and len({keys.data_ptr() for keys in places}) <= 4
+    assert torch.equal(ours, generate(model, rows, max_new_tokens=70, do_sample=False))
+
+
 class Operations(TorchDispatchMode):
     count = waits = 0
 

@@ -14,6 +14,7 @@ _LAYERS = {
     "LinearAttentionLayer",
     "LinearAttentionAndFullAttentionLayer",
     "LinearAttentionAndSlidingWindowAttentionLayer",
+    "RoomyLayer",
 }
 _PER_TOKEN, _PER_ROW = ("keys", "values"), ("conv_states", "recurrent_states")
 

@@ -12,6 +12,7 @@ from ..models.positions import position_inputs, takes_positions
 from ..prefix.mixers.recurrent import cache_argument
 from .cache_rows import has_separable_rows, joined, row_of
 from .decoder import Prompts
+from .roomy_cache import make_room
 
 
 # What one more forward pass costs, in tokens.
@@ -68,6 +69,7 @@ class OwnCacheDecoder:
         self.mask = self._mask(self.lengths, self.width, self._capacity())
         places = [order.index(prompt) for prompt in self.prompts.of_row]
         self.keep(places)
+        make_room(self.cache)
         return logits[places]
 
     def _capacity(self) -> int:
