@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 
 Rows = list[dict[str, Any]]
 
@@ -57,10 +59,10 @@ def _joined(rows: Rows, count: int) -> Rows:
 
 
 def _after_examples(rows: Rows) -> Rows:
-    """About 1,000 tokens of worked questions, the same before each."""
+    """About 500 tokens of worked questions, the same before each."""
     examples: list[str] = []
     words = 0
-    while words < 720:
+    while words < 360:
         examples.append(f"Question: {_text(rows[len(examples)])}\nAnswer: {len(examples) + 3}\n\n")
         words += len(examples[-1].split())
     texts = (f"{''.join(examples)}Question: {_text(row)}" for row in rows[len(examples) :])
@@ -81,13 +83,13 @@ def _groups(size: int, tokens: int) -> dict[str, Any]:
     return {"num_generations": size, "max_completion_length": tokens}
 
 
-LONG = Workload("xquad_en.jsonl", 190, 16, _groups(8, 64))
-SHORT = Workload("gsm8k.jsonl", 55, 16, _groups(8, 128))
+# TRL's default step is one group of 8.
+LONG = Workload("xquad_en.jsonl", 190, 8, _groups(8, 64))
+SHORT = Workload("gsm8k.jsonl", 55, 8, _groups(8, 128))
 PAIRS = Workload("preferences.jsonl", 110, 8, {"max_length": None})
-ONE_GROUP = replace(LONG, rows_per_step=8)
 FEW_SHOT = Workload("gsm8k.jsonl", 55, 8, _groups(4, 64), _after_examples)
-PICTURES = Workload("gsm8k.jsonl", 55, 8, _groups(8, 32), _with_pictures)
-AGENT = Workload("gsm8k.jsonl", 55, 8, _groups(8, 1024))
+PICTURES = Workload("gsm8k.jsonl", 55, 4, _groups(4, 32), _with_pictures)
+AGENT = Workload("gsm8k.jsonl", 55, 4, _groups(4, 1024))
 TINY = Workload("gsm8k.jsonl", 55, 4, _groups(2, 8), _first_words)
 ENDLESS = Workload("gsm8k.jsonl", 55, 16, _groups(8, 2000) | {"generation_kwargs": {"min_new_tokens": 2000}})
 
@@ -117,7 +119,10 @@ class Case:
 
 
 CLI_LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "task_type": "CAUSAL_LM"}  # what `--use_peft` gives
-FASTEST = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "activation_checkpointing": False}
+# An x86 CPU without instructions for bf16 is many times slower in it.
+HAS_BF16 = torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()
+FASTEST: dict[str, Any] = {"bf16": HAS_BF16, "model_init_kwargs": {"dtype": "bfloat16" if HAS_BF16 else "float32"}}
+FASTEST["activation_checkpointing"] = False
 STATIC = {"cache_implementation": "static"}
 VLLM = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 1024, "vllm_gpu_memory_utilization": 0.2}
 
@@ -127,15 +132,15 @@ MAIN_CASES = {
     "batch-1": Case(LONG, batch=1),
     "lora": Case(LONG, lora=CLI_LORA),
     "few-shot": Case(FEW_SHOT),
-    "hybrid": Case(ONE_GROUP, model="hybrid"),
-    "images": Case(PICTURES, model="images"),
-    "tools": Case(AGENT, has_tools=True),
-    "rloo": Case(ONE_GROUP, trainer="rloo"),
-    "evaluation": Case(LONG, batch=16, task="evaluate"),
+    "hybrid": Case(LONG, model="hybrid"),
+    "images": Case(PICTURES, batch=4, model="images"),
+    "tools": Case(AGENT, batch=4, has_tools=True),
+    "rloo": Case(LONG, trainer="rloo"),
+    "evaluation": Case(LONG, task="evaluate"),
     "reward": Case(PAIRS, trainer="reward"),
-    "dpo": Case(replace(PAIRS, rows_per_step=4), batch=4, trainer="dpo"),
-    "fastest": Case(ONE_GROUP, baseline=Side("upstream", FASTEST | {"batch": 1}), against=Side("fork", FASTEST)),
-    "noise": Case(LONG, batch=16, task="evaluate", against=Side("upstream")),
+    "dpo": Case(replace(PAIRS, rows_per_step=2), batch=2, trainer="dpo"),
+    "fastest": Case(LONG, baseline=Side("upstream", FASTEST | {"batch": 1}), against=Side("fork", FASTEST)),
+    "noise": Case(LONG, task="evaluate", against=Side("upstream")),
 }
 CASES = MAIN_CASES | {
     "batch-1-lora": Case(LONG, batch=1, lora=CLI_LORA),
