@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 _TEXT_INPUTS = {"input_ids", "attention_mask", "support_ids", "output_router_logits"}
 _BY_COLUMN = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
-# They take no positions, and need none: ALiBi goes by distance, and Mamba keeps padding out of its state.
-_BLIND_TO_PADDING = ("bloom", "falcon_mamba", "mamba", "mamba2", "mpt")
+# They take no positions, and need none: ALiBi and rotations go by distance, and Mamba's state skips padding.
+_BLIND_TO_PADDING = ("bloom", "falcon_mamba", "mamba", "mamba2", "moss_transcribe_diarize", "mpt", "roformer")
 # They keep a mask or a table that is only as wide as their context.
 _BOUND_BY_PADDED_WIDTH = ("big_bird", "gpt_neo", "mpt", "openai-gpt")
 
