@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -143,7 +144,8 @@ def main() -> None:
         texts = [str(row) for workload in (LONG, SHORT, PAIRS) for row in workload.rows(options.data)]
         models = {"text": options.model} if options.model else {}
         for kind in {CASES[name].model if name in CASES else "text" for name in options.cases} - models.keys():
-            models[kind] = prepare_model(kind, options.size, Path(folder, kind), texts)
+            with redirect_stdout(sys.stderr):  # or DeepSpeed logs into the table
+                models[kind] = prepare_model(kind, options.size, Path(folder, kind), texts)
         for name, runs in started([name for name in options.cases if name in CASES], packages, options.same_head):
             try:
                 print_comparison(name, *measure(CASES[name], runs, models[CASES[name].model], options))

@@ -171,7 +171,8 @@ def timed_rollouts(recorder: StepRecorder, trainer_class: Any, has_tools: bool, 
 
 def time_batches(recorder: StepRecorder, trainer: Any, task: str) -> None:
     prompts = trainer.args.per_device_eval_batch_size // trainer.num_generations
-    if trainer.args.cache_implementation == "static":  # transformers compiles by itself only on accelerators
+    if trainer.args.cache_implementation == "static":  # TRL never compiles, and transformers only on accelerators
+        trainer.generation_config.disable_compile = False
         trainer.generation_config.compile_config = CompileConfig()
         trainer.generation_config.compile_config._compile_all_devices = True
     recorder.on_train_begin()

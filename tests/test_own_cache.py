@@ -168,6 +168,18 @@ def test_a_trainer_with_a_static_cache_takes_the_loop(kind, caplog):
 
 
 @pytest.mark.parametrize("kind", ["grpo", "rloo"])
+def test_a_trainer_compiles_its_step_only_once_that_is_switched_on(kind):
+    graphs, extras = [], {"processing_class": tiny_tokenizer()}
+    model = tiny_model(num_hidden_layers=1)
+    trainer = make_trainer(kind, model, script=None, trainer_kwargs=extras, beta=0.0, cache_implementation="static")
+    vars(trainer.generation_config).update(compiling(graphs), do_sample=False)
+    plain = trainer._generate(["5 6 7 8", "9"])[1]
+    assert not graphs
+    trainer.generation_config.disable_compile = False
+    assert trainer._generate(["5 6 7 8", "9"])[1] == plain and graphs
+
+
+@pytest.mark.parametrize("kind", ["grpo", "rloo"])
 def test_a_cache_that_is_wrong_here_is_found_before_the_first_rollout(kind, caplog, monkeypatch):
     def weights(**config):
         extras = {"processing_class": tiny_tokenizer()}
