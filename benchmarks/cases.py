@@ -145,17 +145,16 @@ MAIN_CASES = {
 CASES = MAIN_CASES | {
     "batch-1-lora": Case(LONG, batch=1, lora=CLI_LORA),
     "compiled-peer": Case(
-        LONG, 16, task="roll out", baseline=Side("upstream", FASTEST | STATIC), against=Side("fork", FASTEST)
+        LONG, task="roll out", baseline=Side("upstream", FASTEST | STATIC), against=Side("fork", FASTEST)
     ),
     # vLLM cannot be given the other side's tokens, so both generate the most.
     "vllm-peer": Case(
         LONG,
-        16,
         task="roll out",
         baseline=Side("upstream", FASTEST | VLLM | {"generation_kwargs": {"min_tokens": 64}}),
         against=Side("fork", FASTEST | {"generation_kwargs": {"min_new_tokens": 64}}),
     ),
-    "compiled": Case(LONG, 16, task="roll out", against=Side("fork", STATIC)),
+    "compiled": Case(LONG, task="roll out", against=Side("fork", STATIC)),
     "tiny-endless": Case(ENDLESS, 16, task="roll out", model="tiny"),
     "tiny-steps": Case(TINY, batch=4, model="tiny", steps=1000),
 }
