@@ -50,12 +50,11 @@ def _text(row: dict[str, Any]) -> str:
 
 def _joined(rows: Rows, count: int) -> Rows:
     """Each row's prompt after those of the `count - 1` rows before it."""
-    texts = (
-        "\n\n".join(_text(rows[last - back]) for back in reversed(range(count))) for last in range(0, len(rows), count)
-    )
-    return [
-        row | {"prompt": [{"role": "user", "content": text}]} for row, text in zip(rows[::count], texts, strict=True)
-    ]
+    joined = []
+    for last in range(0, len(rows), count):
+        text = "\n\n".join(_text(rows[index]) for index in range(last - count + 1, last + 1))
+        joined.append(rows[last] | {"prompt": [{"role": "user", "content": text}]})
+    return joined
 
 
 def _after_examples(rows: Rows) -> Rows:

@@ -37,6 +37,11 @@ def is_bound_by_padded_width(model: nn.Module) -> bool:
     return language_model(model).config.model_type in _BOUND_BY_PADDED_WIDTH
 
 
+def _positions(mask: torch.Tensor) -> torch.Tensor:
+    """Right padding repeats the last position, so that it stays within a table of learned positions."""
+    return (mask.long().cumsum(1) - 1).clamp(min=0)
+
+
 def position_inputs(model: nn.Module, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
     """
     What to add to `model(**inputs)` so that each row counts from its first real token, as `generate` does.
@@ -52,8 +57,7 @@ def position_inputs(model: nn.Module, inputs: dict[str, Any]) -> dict[str, torch
     inner = language_model(model)
     if inputs.keys() - _TEXT_INPUTS and any("get_rope_index" in dir(type(each)) for each in (inner, inner.base_model)):
         return {}  # such a model lays images out on a grid, from the mask, unless it is given positions
-    # Right padding repeats the last position, so that it stays within a table of learned positions.
-    return {"position_ids": (inputs["attention_mask"].long().cumsum(1) - 1).clamp(min=0)}
+    return {"position_ids": _positions(inputs["attention_mask"])}
 
 
 def _columns(values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
@@ -74,7 +78,7 @@ class _PaddingLast:
         if mask is None or tensors.keys() - _BY_COLUMN or kwargs.get("past_key_values") is not None:
             return args, kwargs
         real = (mask == 0).byte().argsort(dim=1, stable=True)[:, : int(mask.sum(1).max())]
-        self.places = (mask.long().cumsum(1) - 1).clamp(min=0)
+        self.places = _positions(mask)
         return args, kwargs | {name: _columns(values, real) for name, values in tensors.items()}
 
     def restore(self, backbone: nn.Module, args: Any, outputs: Any) -> None:
